@@ -1,0 +1,19 @@
+cmake_minimum_required(VERSION 3.24)
+project(lightning_cudatime LANGUAGES CXX)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+pybind11_add_module(_core
+  csrc/bindings.cpp
+  csrc/cuda_clock.cpp
+  csrc/driver.cpp
+  csrc/recorder.cpp
+  csrc/platform_$<IF:$<PLATFORM_ID:Windows>,windows,posix>.cpp
+)
+target_compile_features(_core PRIVATE cxx_std_17)
+target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
+if(NOT MSVC)
+  target_compile_options(_core PRIVATE -Wall -Wextra -Wpedantic -Wconversion -Wshadow)
+endif()
+install(TARGETS _core LIBRARY DESTINATION .)

@@ -1,0 +1,44 @@
+# Each target sets up what it needs, in a virtual environment of its own.
+PYTHON ?= python3
+VENV ?= .venv
+# The torch to develop against. The package itself takes any from 2.3 on.
+TORCH ?= torch==2.13.0
+
+BIN := $(VENV)/bin
+CPP := $(wildcard csrc/* tests/simulated_driver/*.cpp)
+GPUS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())")
+
+.PHONY: demo test lint format benchmark
+
+demo: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
+		--nproc-per-node $(patsubst 0,2,$(GPUS)) examples/byte_transformer.py
+
+test: $(VENV)/.test-tools
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+
+lint: $(VENV)/.lint-tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CPP)
+
+format: $(VENV)/.lint-tools
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CPP)
+
+benchmark: $(VENV)/.installed
+	$(BIN)/python benchmarks/overhead.py
+
+$(VENV)/.torch:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)"
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.torch pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.%-tools: requirements/%.txt $(VENV)/.installed
+	$(BIN)/pip install --quiet --requirement $<
+	touch $@

@@ -1,0 +1,146 @@
+"""The callback: Lightning's hooks in, one `Run` at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+from lightning_cudatime.namespaces import Callback
+from lightning_cudatime.options import Options, parse_reductions
+from lightning_cudatime.phases import Loader, Stage
+from lightning_cudatime.run import Run
+from lightning_cudatime.timing import BatchCounts
+
+if TYPE_CHECKING:
+    from pytorch_lightning import LightningModule, Trainer
+
+
+class CudaIterationTimer(Callback):
+    """Logs where each iteration's time goes, on the GPU's own clock and without waiting for it.
+
+    Keys are ``{stage}/{name}``, in seconds: ``iter_time`` and its parts ``data_time``,
+    ``transfer_time``, ``augment_time``, ``compute_time`` and ``other_time``.
+
+    Args:
+        prog_bar: Show ``train/iter_time`` and ``train/data_time`` in the progress bar.
+        on_step: Every ``log_every_n_steps``, log rank 0's means since the previous row.
+        on_epoch: At each epoch's end, log figures that are reduced over all ranks.
+        reduce_fx: Which figures those are: any of ``"mean"``, ``"sum"``, ``"min"`` and ``"max"``.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If ``reduce_fx`` is empty or names an unknown reduction.
+
+    Example::
+
+        trainer = Trainer(callbacks=[CudaIterationTimer()])
+    """
+
+    def __init__(
+        self,
+        prog_bar: bool = True,
+        on_step: bool = True,
+        on_epoch: bool = True,
+        *,
+        reduce_fx: str | Sequence[str] = ("mean", "sum"),
+    ) -> None:
+        self._options = Options(prog_bar, on_step, on_epoch, parse_reductions(reduce_fx))
+        self._forget_runs()
+
+    def _forget_runs(self) -> None:
+        self._run: Run | None = None
+        # Kept between runs, so that `validate` after `fit` does not take a key's steps back.
+        self._batch_counts: WeakKeyDictionary[Trainer, BatchCounts] = WeakKeyDictionary()
+
+    # A run holds native handles, so a copy or a pickle starts without one.
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_run", "_batch_counts")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._forget_runs()
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close_run()
+        batch_counts = self._batch_counts.setdefault(trainer, BatchCounts())
+        self._run = Run(self, trainer, self._options, batch_counts)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._close_run()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        self._close_run()  # Lightning calls no teardown after an exception.
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish_epoch("train")
+
+    def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_evaluation("validation")
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: Loader = None,
+    ) -> None:
+        self._finish_evaluation_batch("validation", dataloader_idx)
+
+    def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish_epoch("validation")
+
+    def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_evaluation("test")
+
+    def on_test_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: Loader = None,
+    ) -> None:
+        self._finish_evaluation_batch("test", dataloader_idx)
+
+    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish_epoch("test")
+
+    def on_predict_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._start_evaluation("predict")
+
+    def on_predict_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: Loader = None,
+    ) -> None:
+        self._finish_evaluation_batch("predict", dataloader_idx)
+
+    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._finish_epoch("predict")
+
+    def _start_evaluation(self, stage: Stage) -> None:
+        if self._run:
+            self._run.start_evaluation(stage)
+
+    def _finish_evaluation_batch(self, stage: Stage, loader: Loader) -> None:
+        if self._run:
+            self._run.finish_evaluation_batch(stage, loader)
+
+    def _finish_epoch(self, stage: Stage) -> None:
+        if self._run:
+            self._run.finish_epoch(stage)
+
+    def _close_run(self) -> None:
+        run, self._run = self._run, None
+        if run:
+            run.close()

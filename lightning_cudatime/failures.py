@@ -1,0 +1,39 @@
+"""What a failure of the timer does: one warning with the cause, and training goes on."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def warn(message: str) -> None:
+    text = f"CudaIterationTimer: {message}"
+    try:
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
+    except RuntimeWarning:  # Under `-W error`, too, the run outlives its timer.
+        logging.getLogger(__name__).warning(text)
+
+
+class Fuse:
+    """Runs one part of the timer until it first raises, and from then on skips it."""
+
+    def __init__(self, part: str, rank: int) -> None:
+        self._part = part
+        self._rank = rank
+        self.blown = False
+
+    def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+        if self.blown:
+            return None
+        try:
+            return work(*args, **kwargs)
+        except Exception as error:  # noqa: BLE001
+            self.blown = True
+            warn(
+                f"{self._part} failed on rank {self._rank} and is off for the rest of this run. "
+                f"Training goes on. The cause: {type(error).__name__}: {error}"
+            )
+            return None

@@ -1,0 +1,37 @@
+"""The timer's arguments, checked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Final
+
+REDUCTIONS: Final = ("mean", "sum", "min", "max")
+
+
+@dataclass(frozen=True)
+class Options:
+    prog_bar: bool
+    on_step: bool
+    on_epoch: bool
+    reductions: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        for name in ("prog_bar", "on_step", "on_epoch"):
+            if not isinstance(value := getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {value!r}.")
+
+    def mean_suffix(self, level: str) -> str:
+        """As in Lightning, `_step` and `_epoch` appear only where both levels are logged."""
+        return f"_{level}" if self.on_step and self.on_epoch else ""
+
+
+def parse_reductions(reduce_fx: object) -> tuple[str, ...]:
+    expected = f"reduce_fx takes one or more of {', '.join(map(repr, REDUCTIONS))}"
+    names = (reduce_fx,) if isinstance(reduce_fx, str) else reduce_fx
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"{expected}, as a string or a sequence of strings, not {reduce_fx!r}.")
+    if not names:
+        raise ValueError(f"{expected}, not {reduce_fx!r}.")
+    for name in names:
+        if name not in REDUCTIONS:
+            raise ValueError(f"{expected}, not {name!r}.")
+    return tuple(dict.fromkeys(names))

@@ -1,0 +1,143 @@
+"""Hands figures to Lightning: to its loggers, its monitors and its progress bar.
+
+Only an epoch's figures go through `self.log`. It costs hundreds of microseconds, and would put a
+value that arrives late on the wrong step.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from lightning_cudatime import _core, probes
+from lightning_cudatime.failures import Fuse
+from lightning_cudatime.options import Options
+from lightning_cudatime.phases import HEADLINE, NAMES, SECONDS_PER_NANOSECOND, Loader, Stage, key
+from lightning_cudatime.statistics import Figures, LoaderEpoch
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+    from pytorch_lightning.loggers import Logger
+
+_CPU = torch.device("cpu")
+
+
+def _tensor(value: float) -> torch.Tensor:
+    # A new one each time, since EarlyStopping keeps a view. On the CPU, or it would stall the GPU.
+    return torch.scalar_tensor(value, dtype=torch.float64, device=_CPU)
+
+
+class Publisher:
+    def __init__(self, trainer: Trainer, options: Options) -> None:
+        self._trainer = trainer
+        self._options = options
+        self._step_suffix = options.mean_suffix("step")
+        self._live_keys = [
+            (column, key("train", NAMES[column]), key("train", NAMES[column] + self._step_suffix))
+            for column in HEADLINE
+        ]
+        self._logger_fuses: dict[int, Fuse] = {}
+
+    def show_live(self, times: Mapping[int, int], *, from_run_clock: bool) -> None:
+        """Shows one training iteration. Host times in place of the GPU's feed only monitors."""
+        monitors = probes.callback_metrics(self._trainer)
+        bar = probes.progress_bar_metrics(self._trainer)
+        for column, bare_key, step_key in self._live_keys:
+            seconds = times.get(column, 0) * SECONDS_PER_NANOSECOND
+            monitors[bare_key] = monitors[step_key] = _tensor(seconds)
+            if from_run_clock and self._options.prog_bar:
+                bar[step_key] = seconds
+            else:
+                bar.pop(step_key, None)
+
+    def write_row(self, row: _core.Row) -> None:
+        stage, loader = row.series
+        scale = SECONDS_PER_NANOSECOND / row.device.count
+        means = {
+            key(stage, NAMES[column] + self._step_suffix, loader): total * scale
+            for column, total in row.device.sum.items()
+        }
+        self._write(means, row.step)
+
+    def log_epoch(self, stage: Stage, epochs: Mapping[Loader, LoaderEpoch]) -> None:
+        """Logs figures that are already reduced. Call it from an epoch-end hook, on every rank."""
+        for loader, epoch in epochs.items():
+            values = self._named(stage, loader, epoch.device)
+            values[key(stage, "iterations", loader)] = epoch.device.count
+            values[key(stage, "dropped", loader)] = epoch.dropped
+            if stage == "predict":  # self.log raises there.
+                self._write(values, probes.logger_step(self._trainer))
+                continue
+            self._feed_monitors(stage, loader, epoch)
+            self._log(stage, loader, values, self._own_result(loader, len(epochs)))
+
+    def _named(self, stage: Stage, loader: Loader, figures: Figures) -> dict[str, float]:
+        suffixes = {
+            name: self._options.mean_suffix("epoch") if name == "mean" else f"_{name}"
+            for name in self._options.reductions
+        }
+        return {
+            key(stage, NAMES[column] + suffix, loader): seconds
+            for reduction, suffix in suffixes.items()
+            for column, seconds in figures.seconds[reduction].items()
+        }
+
+    def _feed_monitors(self, stage: Stage, loader: Loader, epoch: LoaderEpoch) -> None:
+        # A monitor raises on a missing key, so host times stand in if nothing was measured.
+        figures = epoch.device if epoch.device.count else epoch.host
+        values = self._named(stage, loader, figures)
+        for column, mean in figures.seconds["mean"].items():
+            values[key(stage, NAMES[column], loader)] = mean
+        monitors = probes.callback_metrics(self._trainer)
+        monitors.update({name: _tensor(value) for name, value in values.items()})
+
+    def _own_result(self, loader: Loader, loaders: int) -> dict[str, torch.Tensor] | None:
+        """The loader's own part of what `validate` and `test` print and return.
+
+        Lightning copies whatever an epoch-end hook logs into every loader's part, and its table
+        would then show the last loader's times in all columns.
+        """
+        results = probes.results_by_loader(self._trainer)
+        return results[loader] if loader is not None and loader < loaders == len(results) else None
+
+    def _log(
+        self,
+        stage: Stage,
+        loader: Loader,
+        values: Mapping[str, float],
+        own_result: dict[str, torch.Tensor] | None,
+    ) -> None:
+        # Without per-step values, the bar shows the epoch's means in their place.
+        fills_bar = self._options.prog_bar and not self._options.on_step and stage == "train"
+        bar_keys = {key(stage, NAMES[column], loader) for column in HEADLINE if fills_bar}
+        for name, value in values.items():
+            self._trainer.lightning_module.log(
+                name,
+                _tensor(value),
+                prog_bar=name in bar_keys,
+                logger=None if own_result is None else False,
+                on_step=False,
+                on_epoch=True,
+                batch_size=1,
+                add_dataloader_idx=False,
+                # Together these say "already reduced": no second collective, and no warning.
+                sync_dist=True,
+                rank_zero_only=True,
+            )
+            if own_result is not None:
+                own_result[name] = _tensor(value)
+
+    def _write(self, values: dict[str, float], step: int) -> None:
+        if not self._trainer.is_global_zero:
+            return
+        for logger in self._trainer.loggers:
+            if id(logger) not in self._logger_fuses:
+                self._logger_fuses[id(logger)] = Fuse(f"writing to {type(logger).__name__}", rank=0)
+            self._logger_fuses[id(logger)].run(_write_to, logger, values, step)
+
+
+def _write_to(logger: Logger, values: dict[str, float], step: int) -> None:
+    logger.log_metrics(dict(values), step=step)
+    logger.save()

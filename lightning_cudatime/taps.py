@@ -1,0 +1,94 @@
+"""Observes one method of one object, and leaves nothing behind."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+Listener = Callable[[], object]
+
+# Users may make up action names without end. Past this many, each is looked up anew.
+_MOST_CACHED_ACTIONS = 4096
+
+
+class Tap:
+    """Shadows a method with an instance attribute. Taps on one method come off in any order.
+
+    A copy or pickle of the owner gets a tap that only passes calls on.
+    """
+
+    _listening = False
+
+    def __init__(self, owner: object, name: str) -> None:
+        self._owner = owner
+        self._name = name
+        self._shadowed = vars(owner).get(name)
+        self._method: Callable[..., Any] = getattr(owner, name)
+        self._listening = True
+        setattr(owner, name, self.call)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def remove(self) -> None:
+        """Under a later wrapper, the tap falls silent, and comes off when a tap above it does."""
+        self._listening = False
+        attributes = vars(self._owner)
+        while True:
+            top = getattr(attributes.get(self._name), "__self__", None)
+            if not isinstance(top, Tap) or top._listening:
+                return
+            del attributes[self._name]
+            if top._shadowed is not None:
+                attributes[self._name] = top._shadowed
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Not the method: pickle would look it up by `__name__`, which a decorator may have changed.
+        return {"_owner": self._owner, "_name": self._name, "_shadowed": self._shadowed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._method = self._shadowed or getattr(type(self._owner), self._name).__get__(self._owner)
+
+
+class CallTap(Tap):
+    """Tells listeners when a call starts, and when it has returned."""
+
+    def __init__(
+        self, owner: object, name: str, before: Listener | None, after: Listener | None
+    ) -> None:
+        self._before = before
+        self._after = after
+        super().__init__(owner, name)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        if self._listening and self._before:
+            self._before()
+        result = self._method(*args, **kwargs)
+        if self._listening and self._after:
+            self._after()
+        return result
+
+
+class ActionTap(Tap):
+    """Tells a listener of a profiler's `start` or `stop`, chosen by the name of the action."""
+
+    def __init__(self, owner: object, name: str, choose: Callable[[str], Listener | None]) -> None:
+        self._choose = choose
+        self._chosen: dict[str, Listener | None] = {}
+        super().__init__(owner, name)
+
+    # This runs some 60 times an iteration, mostly to find no listener.
+    def call(self, action_name: str) -> None:
+        self._method(action_name)
+        # torch.compile traces into here from compiled code that uses the profiler.
+        if is_dynamo_compiling() or not self._listening:
+            return
+        try:
+            listener = self._chosen[action_name]
+        except KeyError:
+            listener = self._choose(action_name)
+            if len(self._chosen) < _MOST_CACHED_ACTIONS:
+                self._chosen[action_name] = listener
+        if listener is not None:
+            listener()

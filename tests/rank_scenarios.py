@@ -1,0 +1,194 @@
+"""Run under torchrun by test_ranks.py. One job plays all scenarios, as starting one is slow."""
+
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from pytorch_lightning.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
+
+from jobs import Loader, Model, Stream, hooks, make_trainer, timer_warnings
+from lightning_cudatime import CudaIterationTimer, marking
+from virtual_time import CudaWorld, host
+
+RANK = int(os.environ.get("RANK", "0"))
+SCENARIOS = {}
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def ddp_trainer(*callbacks, **arguments):
+    devices = int(os.environ["LOCAL_WORLD_SIZE"])
+    nodes = int(os.environ["WORLD_SIZE"]) // devices
+    return make_trainer(*callbacks, strategy="ddp", devices=devices, num_nodes=nodes, **arguments)
+
+
+class LogsOwnMetrics(Model):
+    def training_step(self, batch, batch_idx):
+        self.log("loss", float(RANK), on_epoch=True, prog_bar=True, sync_dist=True, batch_size=1)
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("score", float(RANK), prog_bar=True, sync_dist=True, batch_size=1)
+        return super().validation_step(batch, batch_idx)
+
+
+@scenario
+def speeds_differ(world):
+    timer = CudaIterationTimer(reduce_fx=("mean", "sum", "min", "max"))
+    trainer = ddp_trainer(timer, log_every_n_steps=2)
+    trainer.fit(Model([10 + RANK, 20 + RANK, 30 + RANK, 40 + RANK]), Loader(4))
+    return trainer
+
+
+@scenario
+def counts_differ(world):
+    trainer = ddp_trainer()
+    trainer.validate(Model(eval_ms=10), Loader(3 + RANK))
+    return trainer
+
+
+@scenario
+def one_rank_is_empty(world):
+    class ScoresAtTheEnd(Model):
+        def on_validation_epoch_end(self):
+            self.log("score", float(RANK), sync_dist=True)
+
+    trainer = ddp_trainer()
+    trainer.validate(ScoresAtTheEnd(eval_ms=10), [Stream(2 * RANK), Stream(min(RANK, 1))])
+    return trainer
+
+
+@scenario
+def all_ranks_are_empty(world):
+    trainer = ddp_trainer()
+    trainer.validate(Model(), Stream(0))
+    return trainer
+
+
+@scenario
+def one_rank_skips_the_stage(world):
+    model = Model(10, eval_ms=3 + RANK)
+    model.allow_zero_length_dataloader_with_multiple_devices = True
+    trainer = ddp_trainer(max_epochs=2, num_sanity_val_steps=0)
+    trainer.fit(model, Loader(2), Loader(0 if RANK == 1 else 3))
+    return trainer
+
+
+@scenario
+def one_rank_augments(world):
+    class Augments(Model):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return self.work(6)
+
+    trainer = ddp_trainer(CudaIterationTimer(reduce_fx=("sum", "min")))
+    trainer.test(Augments() if RANK == 1 else Model(), Loader(2))
+    return trainer
+
+
+def behind_a_progress_bar(callbacks, model):
+    saver = ModelCheckpoint("checkpoints", monitor="train/iter_time_epoch")
+    trainer = ddp_trainer(
+        *callbacks, saver, max_epochs=3, enable_progress_bar=True, enable_checkpointing=True
+    )
+    trainer.fit(model, Loader(2), Loader(2))
+    return trainer
+
+
+@scenario
+def behind_tqdm(world):
+    return behind_a_progress_bar([TQDMProgressBar(), CudaIterationTimer()], LogsOwnMetrics())
+
+
+@scenario
+def behind_rich(world):
+    return behind_a_progress_bar([RichProgressBar(), CudaIterationTimer()], LogsOwnMetrics())
+
+
+@scenario
+def added_by_the_module(world):
+    class BringsTimer(LogsOwnMetrics):
+        def configure_callbacks(self):
+            return CudaIterationTimer()
+
+    return behind_a_progress_bar([TQDMProgressBar()], BringsTimer())
+
+
+@scenario
+def slow_broadcast(world):
+    trainer = ddp_trainer()
+    loop = trainer.fit_loop.epoch_loop
+    broadcast = getattr(loop, "_broadcast_sigterm_tensor", None)
+    loop._broadcast_sigterm_tensor = lambda: (broadcast(), world.sync(), host(7))
+    trainer.fit(Model(100), Loader(3, fetch_ms=30))
+    return trainer
+
+
+@scenario
+def predicts(world):
+    trainer = ddp_trainer()
+    trainer.predict(Model(eval_ms=10), Loader(1 + RANK))
+    return trainer
+
+
+@scenario
+def driver_fails_on_one_rank(world):
+    if RANK == 1:
+        world.fail("cuEventRecord", 709)
+    trainer = ddp_trainer(max_epochs=2)
+    trainer.fit(Model(10), Loader(3))
+    return trainer
+
+
+@scenario
+def timing_fails_on_one_rank(world):
+    with pytest.MonkeyPatch.context() as patch:
+        if RANK == 0:
+            patch.setattr(marking.Marker, "start_step", lambda _: 1 / 0)
+        trainer = ddp_trainer(max_epochs=2)
+        trainer.fit(Model(10), Loader(3))
+    return trainer
+
+
+@scenario
+def counts_collectives(world):
+    calls = []
+    all_reduce = torch.distributed.all_reduce
+
+    def counted(*arguments, **keywords):
+        calls.append(trainer.global_step)
+        return all_reduce(*arguments, **keywords)
+
+    report = hooks(on_train_end=lambda t: t.logger.log_metrics({"all-reduces at": calls}))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.distributed, "all_reduce", counted)
+        trainer = ddp_trainer(CudaIterationTimer(), report, max_epochs=2, log_every_n_steps=1)
+        trainer.fit(Model(), Stream(5))  # Lightning would all-reduce a length.
+    return trainer
+
+
+def play(function, driver_library):
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as record:
+        warnings.simplefilter("always")
+        trainer = function(CudaWorld(driver_library).install(patch))
+    return {
+        "metrics": {key: value.item() for key, value in trainer.callback_metrics.items()},
+        "rows": trainer.logger.rows,
+        "warnings": timer_warnings(record),
+        "advised to sync": any("sync_dist=True" in str(each.message) for each in record),
+    }
+
+
+if __name__ == "__main__":
+    driver_library, folder = sys.argv[1:]
+    os.chdir(folder)
+    results = {name: play(function, driver_library) for name, function in SCENARIOS.items()}
+    Path(f"rank{RANK}.json").write_text(json.dumps(results))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()

@@ -1,0 +1,82 @@
+"""What the timer asks of the driver during a real Trainer's run."""
+
+import gc
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from jobs import Loader, Model, fit, hooks, ms
+from lightning_cudatime import CudaIterationTimer
+from virtual_time import CudaWorld
+
+
+def test_nothing_waits_inside_a_loop(cuda):
+    counts = ["waits", "not ready", "cuEventRecord", "cuEventCreate"]
+    seen = []
+    watch = hooks(on_train_batch_end=lambda _: seen.append([*map(cuda.count, counts), cuda.now()]))
+    logged = fit(Model(100), Loader(101), callbacks=[CudaIterationTimer(), watch]).last
+
+    waits, unanswered, marks, creations, host_time = (
+        last - first for first, last in zip(seen[0], seen[-1], strict=True)
+    )
+    assert (waits, creations, host_time) == (0, 0, 0)
+    assert unanswered == 100  # One look in each iteration: no spinning.
+    assert marks == 5 * 100
+    assert cuda.timer_sleeps == 1  # At the epoch's end.
+    assert logged["train/iter_time_sum"] == ms(101 * 100)
+
+
+def test_host_thousands_of_events_ahead(cuda):
+    logged = fit(Model(100), Loader(1200)).last
+    assert logged["train/dropped"] > 0
+    assert logged["train/iterations"] > 800
+    assert logged["train/iterations"] + logged["train/dropped"] == 1200
+    assert logged["train/iter_time_epoch"] == ms(100)
+
+
+def test_capture_in_the_step_stays_valid_and_replays_are_timed(cuda):
+    class Captures(Model):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 1:
+                cuda.driver.sim_set_capturing(side, True)
+                cuda.driver.sim_set_capturing(side, False)
+            return self.work(8)
+
+    side = cuda.new_stream()
+    logged = fit(Captures(), Loader(4)).last
+    assert (logged["train/iterations"], logged["train/compute_time_epoch"]) == (4, ms(8))
+    assert cuda.count("invalidated captures") == 0
+
+
+def test_capture_on_another_thread_outlives_polling(cuda):
+    cuda.driver.sim_set_capturing(cuda.new_stream(), True)
+    logged = fit(Model(8, waits=True), Loader(4)).last
+    assert logged["train/iterations"] == 4
+    assert cuda.count("invalidated captures") == 0
+
+
+def test_only_the_trainers_device_gets_a_context(driver_library, monkeypatch):
+    world = CudaWorld(driver_library, device=1).install(monkeypatch)
+    assert fit(Model(8), Loader(2)).last["train/compute_time_epoch"] == ms(8)
+    assert (world.count("touched device 0"), world.count("touched device 1")) == (0, 1)
+    assert (world.count("retained contexts"), world.count("live events")) == (0, 0)
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_forked_workers_make_no_driver_call(cuda):
+    timer = CudaIterationTimer()
+
+    class Collects(Dataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            timer.teardown(None, None, "fit")  # Leaves the child's recorder to the collector.
+            gc.collect()
+            return torch.ones(4)
+
+    loader = DataLoader(Collects(), num_workers=1, multiprocessing_context="fork")
+    logger = fit(Model(8), loader, callbacks=[timer], max_epochs=2)
+    assert logger.values("train/iterations") == [2, 2]
+    assert cuda.count("calls from children") == 0

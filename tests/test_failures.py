@@ -1,0 +1,144 @@
+"""A failure gives one warning with its cause, and training ends as it would without the timer."""
+
+import warnings
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from pytorch_lightning.callbacks import EarlyStopping
+from pytorch_lightning.profilers import PassThroughProfiler
+
+import simulated_driver
+from jobs import Loader, MemoryLogger, Model, fit, hooks, make_trainer, ms, timer_warnings
+from lightning_cudatime import CudaIterationTimer, _core, clocks, marking, probes
+
+
+def trained(*callbacks, **arguments):
+    torch.manual_seed(0)
+    trainer = make_trainer(*callbacks, max_epochs=2, log_every_n_steps=1, **arguments)
+    trainer.fit(Model(10, waits=True), Loader(4, fetch_ms=1), Loader(2))
+    return trainer
+
+
+def survives(cause, *callbacks, **arguments):
+    with pytest.warns(RuntimeWarning) as record:
+        trainer = trained(CudaIterationTimer(), *callbacks, **arguments)
+    (message,) = timer_warnings(record)
+    assert cause in message
+    untimed = trained(pl.Callback())
+    assert torch.equal(trainer.lightning_module.layer.weight, untimed.lightning_module.layer.weight)
+    return trainer
+
+
+def assert_no_time_was_shown(trainer):
+    logged = trainer.logger.last
+    assert (logged["train/iterations"], logged["train/dropped"]) == (0, 4)
+    assert not [key for key in [*logged, *trainer.progress_bar_metrics] if "_time" in key]
+
+
+def test_missing_driver(cuda):
+    cuda.library = "libno-such-driver.so"
+    assert_no_time_was_shown(survives("could not be loaded: libno-such-driver.so"))
+
+
+def test_old_driver(cuda, tmp_path):
+    cuda.library = simulated_driver.build(tmp_path, cuda_version=10020)
+    assert_no_time_was_shown(survives("too old: it lacks cuDevicePrimaryCtxRelease_v2"))
+
+
+@pytest.mark.parametrize(
+    ("call", "code", "after", "name"),
+    [
+        ("cuInit", 34, 0, "CUDA_ERROR_STUB_LIBRARY"),
+        ("cuInit", 803, 0, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"),
+        ("cuDeviceGet", 100, 0, "CUDA_ERROR_NO_DEVICE"),
+        ("cuEventCreate", 2, 100, "CUDA_ERROR_OUT_OF_MEMORY"),
+        ("cuStreamCreate", 12345, 0, "an unknown error"),
+    ],
+)
+def test_driver_fails_at_the_start(cuda, call, code, after, name):
+    cuda.fail(call, code, after)
+    assert_no_time_was_shown(survives(f"{call} returned {name} ({code})"))
+    assert (cuda.count("live events"), cuda.count("retained contexts")) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "cuCtxGetCurrent",
+        "cuCtxPushCurrent_v2",
+        "cuStreamIsCapturing",
+        "cuEventRecord",
+        "cuEventQuery",
+        "cuEventElapsedTime_v2",
+    ],
+)
+@pytest.mark.parametrize(("code", "cause"), [(709, "IS_DESTROYED"), (700, "an earlier kernel")])
+def test_driver_fails_in_mid_epoch(cuda, call, code, cause):
+    breaks = hooks(on_train_batch_start=lambda t: t.global_step == 2 and cuda.fail(call, code))
+    trainer = survives(cause, breaks)
+    logger = trainer.logger
+    measured, none = logger.values("train/iterations")
+    assert (measured in (1, 2), none) == (True, 0)
+    assert logger.values("train/dropped") == [4 - measured, 4]
+    assert logger.values("train/iter_time_epoch") == [ms(11)]
+    assert not trainer.progress_bar_metrics
+
+
+@pytest.mark.parametrize("key", ["train/iter_time", "validation/iter_time_epoch"])
+def test_monitor_outlives_the_driver(cuda, key):
+    cuda.fail("cuInit", 100)
+    stopper = EarlyStopping(key, strict=True, check_on_train_epoch_end=False)
+    survives("CUDA_ERROR_NO_DEVICE", stopper)
+    assert stopper.best_score.item() == ms(11 if key == "train/iter_time" else 5)
+
+
+def test_logger_that_raises_on_our_rows_affects_no_other(cpu):
+    class Picky(MemoryLogger):
+        def log_metrics(self, metrics, step=None):
+            if "train/iter_time_step" in metrics:
+                raise OSError("quota exceeded")
+
+    healthy = MemoryLogger()
+    survives("Picky failed on rank 0", logger=[Picky(), healthy])
+    assert healthy.steps("train/iter_time_step") == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(clocks, "open_timebase"), (probes, "CallTap"), (marking.Marker, "start_step")],
+)
+def test_bug_in_the_timer(cpu, monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
+    trainer = survives("ZeroDivisionError: division by zero")
+    assert "start" not in vars(trainer.profiler)
+
+
+def test_profiler_replaced_under_the_timer_is_reported(cpu):
+    swaps = hooks(
+        on_train_start=lambda t: setattr(t, "profiler", PassThroughProfiler()),
+    )
+    survives("trainer.profiler was not told of", swaps)
+
+
+def test_warnings_as_errors_do_not_end_the_run(cuda, caplog):
+    cuda.fail("cuInit", 100)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        assert fit(Model(), Loader(2)).last["train/dropped"] == 2
+    assert "CUDA_ERROR_NO_DEVICE" in caplog.text
+
+
+@pytest.mark.parametrize(("device", "hip"), [("mps", None), ("cuda:0", "6.2")])
+def test_other_accelerators_use_the_host_clock_and_say_so(cpu, monkeypatch, device, hip):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    trainer = make_trainer()
+    trainer.strategy._root_device = torch.device(device)
+    with pytest.warns(RuntimeWarning, match=f"{device} is not an NVIDIA GPU.*host clock"):
+        trainer.callbacks[0].setup(trainer, Model(), "fit")
+
+
+def test_default_library_is_the_real_driver():
+    recorder = _core.Recorder(_core.CudaClock(10_000, lambda: 0), 32)
+    with pytest.raises(_core.ClockError, match=r"libcuda\.so\.1|cuInit|cuDeviceGet"):
+        recorder.poll()

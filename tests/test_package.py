@@ -1,0 +1,59 @@
+"""Each way to install builds in isolation, without torch, and runs away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", "site"]
+
+TRAIN = """
+import lightning_cudatime, pytorch_lightning as pl
+from pytorch_lightning.demos.boring_classes import BoringModel
+timer = lightning_cudatime.CudaIterationTimer()
+trainer = pl.Trainer(accelerator="cpu", max_steps=3, callbacks=[timer], enable_progress_bar=False)
+trainer.fit(BoringModel())
+print(lightning_cudatime._core.__file__, int(trainer.callback_metrics["train/iterations"]))
+"""
+
+
+def run(*command, **options):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
+
+
+@pytest.fixture
+def source():
+    """A copy of the checkout without what git ignores, such as a core that is already built."""
+    ignored = [line.rstrip("/") for line in (ROOT / ".gitignore").read_text().split()]
+    return shutil.copytree(ROOT, "source", ignore=shutil.ignore_patterns(".git", *ignored))
+
+
+def assert_installed_copy_trains():
+    site = Path("site").resolve()
+    output = run(sys.executable, "-c", TRAIN, env=os.environ | {"PYTHONPATH": str(site)})
+    core, iterations = output.splitlines()[-1].rsplit(" ", 1)
+    assert Path(core).is_relative_to(site)
+    assert iterations == "3"
+
+
+def test_wheel_built_from_the_sdist(source):
+    run(sys.executable, "-m", "build", "--outdir", "dist", source)
+    (wheel,) = Path("dist").glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        names = set(archive.namelist())
+    assert {"lightning_cudatime/py.typed", "lightning_cudatime/_core.pyi"} <= names
+    run(*PIP_INSTALL, wheel)
+    assert_installed_copy_trains()
+
+
+def test_git_url(source):
+    git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Test"]):
+        run(*git, *command)
+    run(*PIP_INSTALL, f"git+{Path(source).resolve().as_uri()}")
+    assert_installed_copy_trains()

@@ -1,0 +1,46 @@
+"""Starts real torchrun jobs on this machine."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def torchrun(script, *arguments, nodes=1, per_node=2, node_environment=lambda node: {}):
+    """Runs `script` to its end, or fails the test with the output. A hang fails it too."""
+    command = [sys.executable, "-m", "torch.distributed.run"]
+    command += [f"--nnodes={nodes}", f"--nproc-per-node={per_node}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parent)}
+
+    with ExitStack() as stack:
+        output = stack.enter_context(tempfile.TemporaryFile("a+"))
+        agents = []
+        for node in range(nodes):
+            agent = subprocess.Popen(
+                [*command, f"--node-rank={node}", script, *arguments],
+                env=environment | node_environment(node),
+                stdout=output,
+                stderr=output,
+            )
+            stack.callback(agent.wait)
+            stack.callback(agent.terminate)
+            agents.append(agent)
+        try:
+            succeeded = all(agent.wait(timeout=240) == 0 for agent in agents)
+        except subprocess.TimeoutExpired:
+            succeeded = False
+        if not succeeded:
+            output.seek(0)
+            pytest.fail(f"torchrun failed or hung:\n{output.read()[-8000:]}")

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -23,17 +24,25 @@ class Fuse:
     def __init__(self, part: str, rank: int) -> None:
         self._part = part
         self._rank = rank
-        self.blown = False
+        self._blown = False
 
     def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
-        if self.blown:
-            return None
-        try:
-            return work(*args, **kwargs)
-        except Exception as error:  # noqa: BLE001
-            self.blown = True
-            warn(
-                f"{self._part} failed on rank {self._rank} and is off for the rest of this run. "
-                f"Training goes on. The cause: {type(error).__name__}: {error}"
-            )
-            return None
+        return self.protect(partial(work, *args, **kwargs))()
+
+    def protect(self, work: Callable[[], T]) -> Callable[[], T | None]:
+        """`run`, prepared once for work that is called in every iteration."""
+
+        def protected() -> T | None:
+            if self._blown:
+                return None
+            try:
+                return work()
+            except Exception as error:  # noqa: BLE001
+                self._blown = True
+                warn(
+                    f"{self._part} failed on rank {self._rank} and is off for the rest of this "
+                    f"run. Training goes on. The cause: {type(error).__name__}: {error}"
+                )
+                return None
+
+        return protected

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lightning_cudatime.namespaces import package_of
-from lightning_cudatime.taps import ActionTap, CallTap, Listener, Tap
+from lightning_cudatime.taps import ActionTap, CallTap, Listener, ProfileBypass, Tap
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -59,8 +59,13 @@ Listeners = Mapping[Activity, Listener]
 def tap_trainer(trainer: Trainer, on_start: Listeners, on_stop: Listeners) -> Iterator[Tap]:
     """Yields each tap as it is installed, so that the caller can remove them after any failure."""
     profiler = trainer.profiler  # type: ignore[attr-defined]
+    does_nothing = type(profiler) is package_of(trainer).profilers.PassThroughProfiler and not (
+        vars(profiler).keys() & {"start", "stop", "profile"}
+    )
     yield ActionTap(profiler, "start", partial(_listener_for, on_start))
     yield ActionTap(profiler, "stop", partial(_listener_for, on_stop))
+    if does_nothing:
+        yield ProfileBypass(profiler, lambda action: _activity_of(action) is not None)
 
     def tap(owner: object, method: str, activity: Activity) -> Tap:
         return CallTap(owner, method, on_start.get(activity), on_stop.get(activity))
@@ -71,11 +76,16 @@ def tap_trainer(trainer: Trainer, on_start: Listeners, on_stop: Listeners) -> It
         yield tap(loop, "_broadcast_sigterm_tensor", Activity.BROADCAST)
 
 
-def _listener_for(listeners: Listeners, action: str) -> Listener | None:
+def _activity_of(action: str) -> Activity | None:
     for activity, pattern in _ACTIONS.items():
         if re.fullmatch(pattern, str(action), re.DOTALL):
-            return listeners.get(activity)
+            return activity
     return None
+
+
+def _listener_for(listeners: Listeners, action: str) -> Listener | None:
+    activity = _activity_of(action)
+    return listeners.get(activity) if activity else None
 
 
 def _data_hook_owners(trainer: Trainer) -> list[Any]:
@@ -103,9 +113,15 @@ def logger_step(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
+def row_interval(trainer: Trainer) -> int:
+    """0 if Lightning writes no rows."""
+    return trainer.log_every_n_steps  # type: ignore[attr-defined, no-any-return]
+
+
 def writes_training_row(trainer: Trainer) -> bool:
-    """Whether Lightning writes a row for the training batch that is ending."""
-    return trainer._logger_connector.should_update_logs and not (
+    """Whether Lightning, if it writes rows, writes one for the training batch that is ending."""
+    due = (logger_step(trainer) + 1) % row_interval(trainer) == 0 or trainer.should_stop
+    return due and not (
         trainer.fit_loop._should_accumulate() and trainer.lightning_module.automatic_optimization
     )
 

@@ -1,13 +1,15 @@
 """Observes one method of one object, and leaves nothing behind."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
 Listener = Callable[[], object]
 
-# Users may make up action names without end. Past this many, each is looked up anew.
+# Users may make up action names without end.
 _MOST_CACHED_ACTIONS = 4096
 
 
@@ -74,21 +76,35 @@ class ActionTap(Tap):
     """Tells a listener of a profiler's `start` or `stop`, chosen by the name of the action."""
 
     def __init__(self, owner: object, name: str, choose: Callable[[str], Listener | None]) -> None:
-        self._choose = choose
-        self._chosen: dict[str, Listener | None] = {}
+        self._listener_for = lru_cache(_MOST_CACHED_ACTIONS)(choose)
         super().__init__(owner, name)
 
-    # This runs some 60 times an iteration, mostly to find no listener.
     def call(self, action_name: str) -> None:
         self._method(action_name)
         # torch.compile traces into here from compiled code that uses the profiler.
         if is_dynamo_compiling() or not self._listening:
             return
-        try:
-            listener = self._chosen[action_name]
-        except KeyError:
-            listener = self._choose(action_name)
-            if len(self._chosen) < _MOST_CACHED_ACTIONS:
-                self._chosen[action_name] = listener
-        if listener is not None:
+        if listener := self._listener_for(action_name):
             listener()
+
+
+class ProfileBypass(Tap):
+    """For a profiler that does nothing: spares it the actions that the taps ignore too.
+
+    Those are most of the 30 or so in an iteration, and each would build a generator and pass two
+    taps. Install it after the taps on `start` and `stop`; it yields to whatever wraps them later.
+    """
+
+    def __init__(self, owner: object, is_heard: Callable[[str], bool]) -> None:
+        self._shortcut_for = lru_cache(_MOST_CACHED_ACTIONS)(
+            lambda action: None if is_heard(action) else nullcontext(action)
+        )
+        self._attributes = vars(owner)
+        self._start = self._attributes["start"]
+        super().__init__(owner, "profile")
+
+    def call(self, action_name: str) -> Any:
+        if is_dynamo_compiling() or not self._listening:
+            return self._method(action_name)
+        shortcut = self._attributes.get("start") is self._start and self._shortcut_for(action_name)
+        return shortcut or self._method(action_name)

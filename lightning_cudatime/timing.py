@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from functools import partial
 from time import sleep
 from typing import TYPE_CHECKING
 
@@ -41,7 +40,7 @@ class RankTiming:
         self._callback = callback
         self._trainer = trainer
         self._on_step = options.on_step
-        self._writes_rows = options.on_step and trainer.is_global_zero and bool(trainer.loggers)
+        self._has_row_readers = options.on_step and trainer.is_global_zero and bool(trainer.loggers)
         self._publisher = publisher
         self._batch_counts = batch_counts
         timebase = clocks.open_timebase(trainer.strategy.root_device)
@@ -76,7 +75,7 @@ class RankTiming:
         }
 
         def fused(listeners: probes.Listeners) -> probes.Listeners:
-            return {activity: partial(fuse.run, each) for activity, each in listeners.items()}
+            return {activity: fuse.protect(each) for activity, each in listeners.items()}
 
         self._taps.extend(probes.tap_trainer(self._trainer, fused(on_start), fused(on_stop)))
         self._announce_host_clock()
@@ -94,8 +93,7 @@ class RankTiming:
         if self._marker.finish_batch(loader):
             self._batch_counts[stage, loader] += 1
             batches = self._batch_counts[stage, loader]
-            interval = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
-            if self._writes_rows and interval and batches % interval == 0:
+            if self._writes_rows() and batches % probes.row_interval(self._trainer) == 0:
                 self._recorder.end_row(batches - 1)
             self.poll()
 
@@ -106,8 +104,7 @@ class RankTiming:
             sleep(_DRAIN_INTERVAL_SECONDS)  # Unlike a wait in the driver, this heeds Ctrl-C.
             self.poll()
         epochs = self._recorder.take_epoch(stage)
-        interval = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if stage != "train" and self._writes_rows and interval:
+        if stage != "train" and self._writes_rows():
             for loader in epochs:
                 self._recorder.cut_row((stage, loader), self._batch_counts[stage, loader] - 1)
             self.poll()
@@ -125,6 +122,9 @@ class RankTiming:
             rows = self._recorder.poll()
         for row in rows:
             self._publisher.write_row(row)
+
+    def _writes_rows(self) -> bool:
+        return self._has_row_readers and probes.row_interval(self._trainer) > 0
 
     def _announce_host_clock(self) -> None:
         if self._is_cuda or not self._trainer.is_global_zero:
@@ -171,5 +171,5 @@ class RankTiming:
 
     def _after_train_batch_end_hooks(self) -> None:
         self._batch_end_heard = False
-        if self._writes_rows and probes.writes_training_row(self._trainer):
+        if self._writes_rows() and probes.writes_training_row(self._trainer):
             self._recorder.end_row(probes.logger_step(self._trainer))

@@ -166,6 +166,23 @@ def test_beside_a_profiler(either_clock, profiler, reported):
     assert reported in Path("fit-report.txt").read_text()
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["after the timer", "before the timer"])
+def test_another_tool_on_the_default_profiler_misses_no_action(cpu, order):
+    def actions(callback):
+        heard = []
+
+        def listen(trainer):
+            start = trainer.profiler.start
+            trainer.profiler.start = lambda action: (heard.append(action), start(action))
+
+        fit(Model(), Loader(2), callbacks=[callback, hooks(setup=listen)][::order])
+        return [action for action in heard if not action.startswith("[Callback]")]
+
+    heard = actions(CudaIterationTimer())
+    assert "[LightningModule]Model.optimizer_step" in heard
+    assert heard == actions(pl.Callback())
+
+
 def test_unified_lightning_package(cpu):
     class Unified(Steps, lightning.pytorch.LightningModule):
         def on_after_batch_transfer(self, batch, dataloader_idx):

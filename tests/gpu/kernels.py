@@ -1,0 +1,37 @@
+"""Real GPU work of known length."""
+
+import functools
+
+import torch
+
+from jobs import Model
+
+
+@functools.cache
+def _cycles_per_ms():
+    cycles = 200_000_000
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(cycles)  # Brings the card's clock up to speed.
+    start.record()
+    torch.cuda._sleep(cycles)
+    end.record()
+    end.synchronize()
+    return cycles / start.elapsed_time(end)
+
+
+def spin(ms):
+    """Queues one kernel that runs for `ms` on the current stream."""
+    torch.cuda._sleep(int(ms * _cycles_per_ms()))
+
+
+def batches(count):
+    return [torch.ones(2, 4).pin_memory()] * count
+
+
+class Spins(Model):
+    def training_step(self, batch, batch_idx):
+        spin(self.step_ms)
+        return self.layer(batch).square().mean()
+
+    def validation_step(self, batch, batch_idx):
+        spin(self.eval_ms)

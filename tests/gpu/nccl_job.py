@@ -1,0 +1,23 @@
+"""Run under torchrun by test_on_gpu.py, as two nodes of one rank each."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from jobs import make_trainer
+from kernels import Spins, batches
+from lightning_cudatime import CudaIterationTimer
+
+if __name__ == "__main__":
+    rank = int(os.environ["RANK"])
+    timer = CudaIterationTimer(reduce_fx=("mean", "sum", "min", "max"))
+    trainer = make_trainer(timer, accelerator="cuda", strategy="ddp", devices=1, num_nodes=2)
+    trainer.fit(Spins(10, eval_ms=5), batches(6), batches(3 + rank))
+    result = {
+        "backend": torch.distributed.get_backend(),
+        "metrics": {k: v.item() for k, v in trainer.callback_metrics.items() if "_step" not in k},
+    }
+    Path(sys.argv[1], f"rank{rank}.json").write_text(json.dumps(result))

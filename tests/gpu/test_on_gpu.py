@@ -1,0 +1,208 @@
+"""Accuracy on a real card, which the simulated driver cannot show."""
+
+import gc
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.data import DataLoader
+
+from jobs import fit, hooks
+from kernels import Spins, batches, spin
+from lightning_cudatime import CudaIterationTimer, clocks
+from lightning_cudatime.phases import Phase
+from torchrun import torchrun
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
+    pytest.mark.xdist_group("gpu"),  # Two tests at once would share the card.
+]
+
+
+def typical_ms(model, loader, *callbacks):
+    """Trains on the GPU, and returns the median iteration's phases. Warm-up does not move them."""
+    callbacks = [CudaIterationTimer(), *callbacks]
+    logger = fit(
+        model, loader, callbacks=callbacks, accelerator="cuda", devices=1, log_every_n_steps=1
+    )
+    assert (logger.last["train/iterations"], logger.last["train/dropped"]) == (len(loader), 0)
+    return {
+        key.removeprefix("train/").removesuffix("_time_step"): (
+            1000 * statistics.median(logger.values(key))
+        )
+        for key in logger.last
+        if key.endswith("_time_step")
+    }
+
+
+def about(ms):
+    """The slack is for the card's changing clock, and for the small kernels of the tiny model."""
+    return pytest.approx(ms, rel=0.03, abs=0.15)
+
+
+def test_kernels_land_in_their_phases():
+    class EveryPhase(Spins):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            spin(3)
+            return batch
+
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            spin(5)
+            return batch.to(device, non_blocking=True)
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            spin(7)
+            return batch
+
+    times = typical_ms(EveryPhase(20), batches(20), hooks(on_train_batch_end=lambda _: spin(11)))
+    planted = {"data": 3, "transfer": 5, "augment": 7, "compute": 20, "other": 11, "iter": 46}
+    assert times == {name: about(ms) for name, ms in planted.items()}
+
+
+def test_kernel_on_another_stream_is_not_counted():
+    side = torch.cuda.Stream()
+
+    def spin_aside(trainer):
+        with torch.cuda.stream(side):
+            spin(5)
+
+    times = typical_ms(Spins(20), batches(20), hooks(on_train_batch_end=spin_aside))
+    assert times["other"] == about(0)
+
+
+class SlowLoader:
+    def __init__(self, ms):
+        self.ms = ms
+        self.batches = batches(20)
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        for batch in self.batches:
+            time.sleep(self.ms / 1000)
+            yield batch
+
+
+def test_loader_behind_gpu_work_reads_as_nothing():
+    times = typical_ms(Spins(100), SlowLoader(30))
+    assert times["data"] < 0.05
+    assert times["compute"] == about(100)
+
+
+def test_loader_that_starves_the_gpu_shows():
+    assert typical_ms(Spins(10), SlowLoader(50))["data"] > 35
+
+
+def test_pinned_copies_agree_with_the_profiler():
+    class IgnoresBatch(Spins):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch[:2], batch_idx)
+
+    loader = [torch.ones(16 * 2**20, 4).pin_memory()] * 12
+    with profile(activities=[ProfilerActivity.CUDA]) as profiled:
+        times = typical_ms(IgnoresBatch(30), loader)
+    copies = [e.device_time / 1000 for e in profiled.events() if "Pinned -> Device" in e.name]
+    assert len(copies) == len(loader)
+    assert times["transfer"] == pytest.approx(statistics.median(copies), rel=0.02)
+
+
+def test_pageable_copy_does_not_hold_the_previous_step():
+    times = typical_ms(Spins(100), [torch.ones(2, 4)] * 10)
+    assert times["transfer"] < 5
+
+
+def test_lead_is_the_queued_work():
+    recorder = clocks.open_timebase(torch.device("cuda", 0)).recorder
+    spin(1)
+    torch.cuda.synchronize()
+    recorder.begin(Phase.DATA)
+    spin(50)
+    recorder.mark(Phase.COMPUTE)
+    torch.cuda.synchronize()
+    recorder.poll()
+    leads = recorder.leads()
+    recorder.close()
+    assert leads[Phase.DATA] / 1e6 == about(0)
+    assert leads[Phase.COMPUTE] / 1e6 == about(50)
+
+
+def test_graph_capture_and_replay():
+    class Replays(Spins):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 1:
+                self.graph, self.replays = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+                with torch.cuda.graph(self.graph):
+                    spin(15)
+                    self.replays += 1
+            if batch_idx >= 1:
+                self.graph.replay()
+            return super().training_step(batch, batch_idx)
+
+    model = Replays(5)
+    assert typical_ms(model, batches(11))["compute"] == about(20)
+    assert model.replays.item() == 10
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_torch_compile(mode):
+    class Compiled(Spins):
+        def training_step(self, batch):
+            return self.layer(batch).square().mean()
+
+        def on_before_backward(self, loss):
+            spin(10)
+
+    torch.compiler.reset()
+    model = torch.compile(Compiled(), mode=mode, fullgraph=True)
+    assert typical_ms(model, batches(20))["compute"] == pytest.approx(10, abs=1)
+
+
+def collect_garbage(worker):
+    gc.collect()
+
+
+def test_forked_workers():
+    loader = DataLoader(
+        torch.ones(16, 4),
+        batch_size=2,
+        num_workers=2,
+        pin_memory=True,
+        multiprocessing_context="fork",
+        worker_init_fn=collect_garbage,
+    )
+    assert typical_ms(Spins(30), loader)["compute"] == about(30)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two NVIDIA GPUs")
+def test_second_device_leaves_no_context_on_the_first():
+    script = """
+import pytorch_lightning as pl, torch
+from pytorch_lightning.demos.boring_classes import BoringModel
+from lightning_cudatime import CudaIterationTimer
+trainer = pl.Trainer(accelerator="cuda", devices=[1], max_steps=3, callbacks=[CudaIterationTimer()])
+trainer.fit(BoringModel())
+assert trainer.callback_metrics["train/iterations"] == 3
+assert not torch._C._cuda_hasPrimaryContext(0)
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_two_nccl_ranks_agree(tmp_path):
+    def as_its_own_host(node):  # NCCL refuses two ranks of one host on one card.
+        return {"NCCL_HOSTID": f"node{node}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+    script = Path(__file__).with_name("nccl_job.py")
+    torchrun(script, tmp_path, nodes=2, per_node=1, node_environment=as_its_own_host)
+    first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
+    assert first == second
+    assert first["backend"] == "nccl"
+    metrics = first["metrics"]
+    assert (metrics["train/iterations"], metrics["validation/iterations"]) == (12, 7)
+    assert metrics["validation/iter_time_sum"] == pytest.approx(7 * metrics["validation/iter_time"])

@@ -1,4 +1,4 @@
-"""The callback: Lightning's hooks in, one `Run` at a time."""
+"""The callback: Lightning's hooks in, one `Run` for each trainer at work."""
 
 from __future__ import annotations
 
@@ -49,36 +49,41 @@ class CudaIterationTimer(Callback):
         self._forget_runs()
 
     def _forget_runs(self) -> None:
-        self._run: Run | None = None
+        self._runs: dict[Trainer, Run] = {}
         # Kept between runs, so that `validate` after `fit` does not take a key's steps back.
         self._batch_counts: WeakKeyDictionary[Trainer, BatchCounts] = WeakKeyDictionary()
 
-    # A run holds native handles, so a copy or a pickle starts without one.
+    # A run holds native handles, so a copy or a pickle starts without any.
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_run", "_batch_counts")}
+        return {k: v for k, v in vars(self).items() if k not in ("_runs", "_batch_counts")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._forget_runs()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._close_run()
+        self._close_run(trainer)
         batch_counts = self._batch_counts.setdefault(trainer, BatchCounts())
-        self._run = Run(self, trainer, self._options, batch_counts)
+        self._runs[trainer] = Run(self, trainer, self._options, batch_counts)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._close_run()
+        self._close_run(trainer)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._close_run()  # Lightning calls no teardown after an exception.
+        self._close_run(trainer)  # Lightning calls no teardown after an exception.
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._finish_batch(trainer, "train", None)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._finish_epoch("train")
+        self._finish_epoch(trainer, "train")
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start_evaluation("validation")
+        self._start_evaluation(trainer, "validation")
 
     def on_validation_batch_end(
         self,
@@ -89,13 +94,13 @@ class CudaIterationTimer(Callback):
         batch_idx: int,
         dataloader_idx: Loader = None,
     ) -> None:
-        self._finish_evaluation_batch("validation", dataloader_idx)
+        self._finish_batch(trainer, "validation", dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._finish_epoch("validation")
+        self._finish_epoch(trainer, "validation")
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start_evaluation("test")
+        self._start_evaluation(trainer, "test")
 
     def on_test_batch_end(
         self,
@@ -106,13 +111,13 @@ class CudaIterationTimer(Callback):
         batch_idx: int,
         dataloader_idx: Loader = None,
     ) -> None:
-        self._finish_evaluation_batch("test", dataloader_idx)
+        self._finish_batch(trainer, "test", dataloader_idx)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._finish_epoch("test")
+        self._finish_epoch(trainer, "test")
 
     def on_predict_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start_evaluation("predict")
+        self._start_evaluation(trainer, "predict")
 
     def on_predict_batch_end(
         self,
@@ -123,24 +128,23 @@ class CudaIterationTimer(Callback):
         batch_idx: int,
         dataloader_idx: Loader = None,
     ) -> None:
-        self._finish_evaluation_batch("predict", dataloader_idx)
+        self._finish_batch(trainer, "predict", dataloader_idx)
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._finish_epoch("predict")
+        self._finish_epoch(trainer, "predict")
 
-    def _start_evaluation(self, stage: Stage) -> None:
-        if self._run:
-            self._run.start_evaluation(stage)
+    def _start_evaluation(self, trainer: Trainer, stage: Stage) -> None:
+        if run := self._runs.get(trainer):
+            run.start_evaluation(stage)
 
-    def _finish_evaluation_batch(self, stage: Stage, loader: Loader) -> None:
-        if self._run:
-            self._run.finish_evaluation_batch(stage, loader)
+    def _finish_batch(self, trainer: Trainer, stage: Stage, loader: Loader) -> None:
+        if run := self._runs.get(trainer):
+            run.finish_batch(stage, loader)
 
-    def _finish_epoch(self, stage: Stage) -> None:
-        if self._run:
-            self._run.finish_epoch(stage)
+    def _finish_epoch(self, trainer: Trainer, stage: Stage) -> None:
+        if run := self._runs.get(trainer):
+            run.finish_epoch(stage)
 
-    def _close_run(self) -> None:
-        run, self._run = self._run, None
-        if run:
+    def _close_run(self, trainer: Trainer) -> None:
+        if run := self._runs.pop(trainer, None):
             run.close()

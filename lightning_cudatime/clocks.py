@@ -16,10 +16,14 @@ class Timebase:
     is_cuda: bool
 
 
+def open_host_timebase() -> Timebase:
+    return Timebase(_core.Recorder(_core.HostClock(), RING_CAPACITY), is_cuda=False)
+
+
 def open_timebase(device: torch.device) -> Timebase:
     # ROCm builds of torch call their devices "cuda" too.
     if device.type != "cuda" or torch.version.hip is not None:
-        return Timebase(_core.Recorder(_core.HostClock(), RING_CAPACITY), is_cuda=False)
+        return open_host_timebase()
     index = torch.cuda.current_device() if device.index is None else device.index
     clock = _core.CudaClock(index, probes.current_stream_getter(index))
     return Timebase(_core.Recorder(clock, RING_CAPACITY), is_cuda=True)

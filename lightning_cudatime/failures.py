@@ -24,7 +24,7 @@ class Fuse:
     def __init__(self, part: str, rank: int) -> None:
         self._part = part
         self._rank = rank
-        self._blown = False
+        self.blown = False
 
     def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
         return self.protect(partial(work, *args, **kwargs))()
@@ -33,12 +33,12 @@ class Fuse:
         """`run`, prepared once for work that is called in every iteration."""
 
         def protected() -> T | None:
-            if self._blown:
+            if self.blown:
                 return None
             try:
                 return work()
             except Exception as error:  # noqa: BLE001
-                self._blown = True
+                self.blown = True
                 warn(
                     f"{self._part} failed on rank {self._rank} and is off for the rest of this "
                     f"run. Training goes on. The cause: {type(error).__name__}: {error}"

@@ -19,6 +19,11 @@ _IN_STEP = 5
 _AFTER_STEP = 6
 
 
+class UnheardBatchError(RuntimeError):
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(f"a {stage} batch ended that the profiler found at setup was not told of")
+
+
 class Marker:
     """Follows one loop at a time. Outside a loop, it ignores all that it is told."""
 
@@ -95,7 +100,7 @@ class Marker:
         if self.stage is None:
             return False
         if self._at not in (_BEFORE_STEP, _AFTER_STEP):
-            raise RuntimeError(f"a {self.stage} batch ended that trainer.profiler was not told of")
+            raise UnheardBatchError(self.stage)
         self._at = _AFTER_STEP
         if self._step_got_batch is False:
             return False

@@ -108,6 +108,12 @@ def allows_empty_loaders(trainer: Trainer) -> bool:
     return any(owner.allow_zero_length_dataloader_with_multiple_devices for owner in owners)
 
 
+def validates_by_the_clock(trainer: Trainer) -> bool:
+    """If so, each rank goes by its own watch, and they may validate after different batches."""
+    has_interval = getattr(trainer, "_val_check_time_interval", None) is not None
+    return has_interval and trainer.state.fn == "fit"
+
+
 def logger_step(trainer: Trainer) -> int:
     """The x-axis of Lightning's rows. With two optimizers it is not `global_step`."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
@@ -135,9 +141,14 @@ def progress_bar_metrics(trainer: Trainer) -> dict[str, float]:
     return trainer._logger_connector._progress_bar_metrics
 
 
-def results_by_loader(trainer: Trainer) -> list[dict[str, torch.Tensor]]:
-    """What the running evaluation will log, print and return, for each loader that had a batch."""
-    return getattr(trainer._active_loop, "_logged_outputs", [])
+def loader_result(trainer: Trainer, loader: int) -> dict[str, torch.Tensor]:
+    """What the ending evaluation will log, print and return for one of several loaders.
+
+    `self.log` cannot add to it from an epoch-end hook. Older releases reject the key's suffix, and
+    newer ones copy the value to every loader, so that all columns of their table show the last.
+    """
+    results = trainer._active_loop._logged_outputs  # type: ignore[union-attr]
+    return results[min(loader, len(results) - 1)]  # An empty loader has no entry.
 
 
 def current_stream_getter(device_index: int) -> Callable[[], int]:

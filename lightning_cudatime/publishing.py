@@ -29,6 +29,10 @@ def _tensor(value: float) -> torch.Tensor:
     return torch.scalar_tensor(value, dtype=torch.float64, device=_CPU)
 
 
+def _tensors(values: Mapping[str, float]) -> dict[str, torch.Tensor]:
+    return {name: _tensor(value) for name, value in values.items()}
+
+
 class Publisher:
     def __init__(self, trainer: Trainer, options: Options) -> None:
         self._trainer = trainer
@@ -59,6 +63,8 @@ class Publisher:
             key(stage, NAMES[column] + self._step_suffix, loader): total * scale
             for column, total in row.device.sum.items()
         }
+        if stage == "train":  # As on Lightning's own rows. None is left over from an earlier epoch.
+            means["epoch"] = self._trainer.current_epoch
         self._write(means, row.step)
 
     def log_epoch(self, stage: Stage, epochs: Mapping[Loader, LoaderEpoch]) -> None:
@@ -71,7 +77,11 @@ class Publisher:
                 self._write(values, probes.logger_step(self._trainer))
                 continue
             self._feed_monitors(stage, loader, epoch)
-            self._log(stage, loader, values, self._own_result(loader, len(epochs)))
+            if loader is None:
+                self._log(stage, values)
+            else:
+                probes.loader_result(self._trainer, loader).update(tensors := _tensors(values))
+                probes.callback_metrics(self._trainer).update(tensors)
 
     def _named(self, stage: Stage, loader: Loader, figures: Figures) -> dict[str, float]:
         suffixes = {
@@ -90,44 +100,24 @@ class Publisher:
         values = self._named(stage, loader, figures)
         for column, mean in figures.seconds["mean"].items():
             values[key(stage, NAMES[column], loader)] = mean
-        monitors = probes.callback_metrics(self._trainer)
-        monitors.update({name: _tensor(value) for name, value in values.items()})
+        probes.callback_metrics(self._trainer).update(_tensors(values))
 
-    def _own_result(self, loader: Loader, loaders: int) -> dict[str, torch.Tensor] | None:
-        """The loader's own part of what `validate` and `test` print and return.
-
-        Lightning copies whatever an epoch-end hook logs into every loader's part, and its table
-        would then show the last loader's times in all columns.
-        """
-        results = probes.results_by_loader(self._trainer)
-        return results[loader] if loader is not None and loader < loaders == len(results) else None
-
-    def _log(
-        self,
-        stage: Stage,
-        loader: Loader,
-        values: Mapping[str, float],
-        own_result: dict[str, torch.Tensor] | None,
-    ) -> None:
+    def _log(self, stage: Stage, values: Mapping[str, float]) -> None:
         # Without per-step values, the bar shows the epoch's means in their place.
         fills_bar = self._options.prog_bar and not self._options.on_step and stage == "train"
-        bar_keys = {key(stage, NAMES[column], loader) for column in HEADLINE if fills_bar}
+        bar_keys = {key(stage, NAMES[column]) for column in HEADLINE if fills_bar}
         for name, value in values.items():
             self._trainer.lightning_module.log(
                 name,
                 _tensor(value),
                 prog_bar=name in bar_keys,
-                logger=None if own_result is None else False,
                 on_step=False,
                 on_epoch=True,
                 batch_size=1,
-                add_dataloader_idx=False,
                 # Together these say "already reduced": no second collective, and no warning.
                 sync_dist=True,
                 rank_zero_only=True,
             )
-            if own_result is not None:
-                own_result[name] = _tensor(value)
 
     def _write(self, values: dict[str, float], step: int) -> None:
         if not self._trainer.is_global_zero:

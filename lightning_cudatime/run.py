@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lightning_cudatime import _core, distributed, probes
+from lightning_cudatime import _core, clocks, distributed, probes
 from lightning_cudatime.failures import Fuse, warn
 from lightning_cudatime.options import Options
 from lightning_cudatime.phases import Loader, Stage
 from lightning_cudatime.publishing import Publisher
+from lightning_cudatime.stand_in import StandIn
 from lightning_cudatime.statistics import EpochTable, LoaderEpoch
 from lightning_cudatime.timing import BatchCounts, RankTiming
 
@@ -27,41 +28,48 @@ class Run:
         self._publisher = Publisher(trainer, options)
         self._timing_fuse = Fuse("timing", trainer.global_rank)
         self._reduction_fuse = Fuse("the reduction over ranks", trainer.global_rank)
-        self._logging_fuse = Fuse("logging per epoch", trainer.global_rank)
+        self._logging_fuse = Fuse("logging", trainer.global_rank)
         self._warned_of_own_figures = False
 
-        self._timing = self._timing_fuse.run(
-            RankTiming, callback, trainer, options, self._publisher, batch_counts
+        timebase = self._timing_fuse.run(clocks.open_timebase, trainer.strategy.root_device)
+        timebase = timebase or clocks.open_host_timebase()
+        self._recorder = timebase.recorder
+        self._stand_in = StandIn(self._recorder, self._publisher, on_step=options.on_step)
+        self._timing = RankTiming(
+            callback, trainer, options, timebase, self._publisher, batch_counts
         )
-        if self._timing:
-            self._timing_fuse.run(self._timing.attach, self._timing_fuse)
+        self._timing_fuse.run(self._timing.attach, self._timing_fuse)
 
     def start_evaluation(self, stage: Stage) -> None:
-        if self._timing and not self._trainer.sanity_checking:
+        if not self._trainer.sanity_checking:
             self._timing_fuse.run(self._timing.enter_loop, stage)
 
-    def finish_evaluation_batch(self, stage: Stage, loader: Loader) -> None:
-        if self._timing:
-            self._timing_fuse.run(self._timing.finish_evaluation_batch, stage, loader)
+    def finish_batch(self, stage: Stage, loader: Loader) -> None:
+        self._timing_fuse.run(self._timing.finish_batch, stage, loader)
+        if self._timing_fuse.blown and not self._trainer.sanity_checking:
+            self._logging_fuse.run(self._stand_in.finish_batch, stage, loader)
 
     def finish_epoch(self, stage: Stage) -> None:
         if self._trainer.sanity_checking:
             return
-        own = self._timing_fuse.run(self._timing.finish_epoch, stage) if self._timing else None
+        self._timing_fuse.run(self._timing.finish_epoch, stage)
+        if self._timing_fuse.blown:
+            self._stand_in.finish_epoch()
+        own = self._recorder.take_epoch(stage)
         if not self._options.on_epoch:
             return
         if self._trainer.world_size > 1:
             # This read reduces the user's `sync_dist` metrics. Left to the progress bar, it would
             # happen on rank 0 while the other ranks are already in our collective.
             _ = self._trainer.callback_metrics
-        if epochs := self._reduction_fuse.run(self._reduce, stage, own or {}):
+        if epochs := self._reduction_fuse.run(self._reduce, stage, own):
             self._logging_fuse.run(self._publisher.log_epoch, stage, epochs)
 
     def close(self) -> None:
         """Waits for neither the device nor other ranks, since an exception may be on its way."""
-        if self._timing:
-            self._timing_fuse.run(self._timing.poll)
-            self._timing.close()
+        self._timing_fuse.run(self._timing.poll)
+        self._timing.detach()
+        self._recorder.close()
 
     def _reduce(self, stage: Stage, own: dict[Loader, _core.Epoch]) -> dict[Loader, LoaderEpoch]:
         if self._trainer.world_size > 1:
@@ -81,4 +89,6 @@ class Run:
                 "allow_zero_length_dataloader_with_multiple_devices lets a rank skip the stage, "
                 "and the others would wait for it forever"
             )
+        if stage == "validation" and probes.validates_by_the_clock(self._trainer):
+            return "with a val_check_interval in time, ranks may validate after different batches"
         return None

@@ -1,8 +1,9 @@
 """Observes one method of one object, and leaves nothing behind."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ContextDecorator, nullcontext
 from functools import lru_cache
+from threading import get_ident
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
@@ -77,6 +78,7 @@ class ActionTap(Tap):
 
     def __init__(self, owner: object, name: str, choose: Callable[[str], Listener | None]) -> None:
         self._listener_for = lru_cache(_MOST_CACHED_ACTIONS)(choose)
+        self._thread = get_ident()
         super().__init__(owner, name)
 
     def call(self, action_name: str) -> None:
@@ -84,8 +86,13 @@ class ActionTap(Tap):
         # torch.compile traces into here from compiled code that uses the profiler.
         if is_dynamo_compiling() or not self._listening:
             return
-        if listener := self._listener_for(action_name):
+        # What another thread does, such as fetching ahead, takes no time from the loop.
+        if (listener := self._listener_for(action_name)) and get_ident() == self._thread:
             listener()
+
+
+class _Unprofiled(nullcontext[str], ContextDecorator):
+    """Serves in a `with` and as a decorator, like the result of `Profiler.profile`."""
 
 
 class ProfileBypass(Tap):
@@ -97,7 +104,7 @@ class ProfileBypass(Tap):
 
     def __init__(self, owner: object, is_heard: Callable[[str], bool]) -> None:
         self._shortcut_for = lru_cache(_MOST_CACHED_ACTIONS)(
-            lambda action: None if is_heard(action) else nullcontext(action)
+            lambda action: None if is_heard(action) else _Unprofiled(action)
         )
         self._attributes = vars(owner)
         self._start = self._attributes["start"]

@@ -1,4 +1,4 @@
-"""One rank's timing of one run: the clock, the taps that feed it, and what it logs per step."""
+"""One rank's timing of one run: the taps that feed the recorder, and what it logs per step."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ from collections import Counter
 from time import sleep
 from typing import TYPE_CHECKING
 
-from lightning_cudatime import _core, clocks, probes
+from lightning_cudatime import _core, probes
+from lightning_cudatime.clocks import Timebase
 from lightning_cudatime.failures import Fuse, warn
-from lightning_cudatime.marking import Marker
+from lightning_cudatime.marking import Marker, UnheardBatchError
 from lightning_cudatime.namespaces import package_of
 from lightning_cudatime.options import Options
 from lightning_cudatime.phases import Loader, Stage
@@ -34,6 +35,7 @@ class RankTiming:
         callback: object,
         trainer: Trainer,
         options: Options,
+        timebase: Timebase,
         publisher: Publisher,
         batch_counts: BatchCounts,
     ) -> None:
@@ -43,7 +45,6 @@ class RankTiming:
         self._has_row_readers = options.on_step and trainer.is_global_zero and bool(trainer.loggers)
         self._publisher = publisher
         self._batch_counts = batch_counts
-        timebase = clocks.open_timebase(trainer.strategy.root_device)
         self._recorder, self._is_cuda = timebase.recorder, timebase.is_cuda
         self._marker = Marker(self._recorder)
         self._taps: list[Tap] = []
@@ -81,34 +82,35 @@ class RankTiming:
         self._announce_host_clock()
         self.poll()
 
-    def close(self) -> None:
+    def detach(self) -> None:
         for tap in self._taps:
             tap.remove()
-        self._recorder.close()
 
     def enter_loop(self, stage: Stage) -> None:
         self._marker.enter_loop(stage, augments=probes.overrides_augment(self._trainer))
 
-    def finish_evaluation_batch(self, stage: Stage, loader: Loader) -> None:
-        if self._marker.finish_batch(loader):
+    def finish_batch(self, stage: Stage, loader: Loader) -> None:
+        if stage == "train":  # The taps have seen to it, unless they are no longer called.
+            if not self._batch_end_heard:
+                raise UnheardBatchError(stage)
+        elif self._marker.finish_batch(loader):
             self._batch_counts[stage, loader] += 1
             batches = self._batch_counts[stage, loader]
             if self._writes_rows() and batches % probes.row_interval(self._trainer) == 0:
                 self._recorder.end_row(batches - 1)
             self.poll()
 
-    def finish_epoch(self, stage: Stage) -> dict[Loader, _core.Epoch]:
+    def finish_epoch(self, stage: Stage) -> None:
         """Waits until the device has passed the epoch's last mark."""
         self.poll()
         while self._recorder.pending():
             sleep(_DRAIN_INTERVAL_SECONDS)  # Unlike a wait in the driver, this heeds Ctrl-C.
             self.poll()
-        epochs = self._recorder.take_epoch(stage)
-        if stage != "train" and self._writes_rows():
-            for loader in epochs:
-                self._recorder.cut_row((stage, loader), self._batch_counts[stage, loader] - 1)
+        if self._writes_rows():
+            for series, batches in self._batch_counts.items():
+                if series[0] == stage:
+                    self._recorder.cut_row(series, batches - 1)
             self.poll()
-        return epochs
 
     def poll(self) -> None:
         try:

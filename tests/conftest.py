@@ -1,6 +1,7 @@
 import pytest
 
 import simulated_driver
+from jobs import timer_warnings
 from virtual_time import CudaWorld, HostWorld
 
 
@@ -22,6 +23,13 @@ def cuda(monkeypatch, driver_library):
 @pytest.fixture(params=["cpu", "cuda"])
 def either_clock(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _no_unexpected_warning(recwarn):
+    """The timer reports its failures only by warning. A test that expects one catches it itself."""
+    yield
+    assert timer_warnings(recwarn) == []
 
 
 @pytest.fixture(autouse=True)

@@ -4,10 +4,13 @@ import json
 import os
 import sys
 import warnings
+from datetime import timedelta
+from inspect import signature
 from pathlib import Path
 
 import pytest
 import torch
+from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
 
 from jobs import Loader, Model, Stream, hooks, make_trainer, timer_warnings
@@ -16,6 +19,7 @@ from virtual_time import CudaWorld, host
 
 RANK = int(os.environ.get("RANK", "0"))
 SCENARIOS = {}
+HAS_TIMED_VALIDATION = "timedelta" in str(signature(Trainer).parameters["val_check_interval"])
 
 
 def scenario(function):
@@ -79,6 +83,21 @@ def one_rank_skips_the_stage(world):
     trainer = ddp_trainer(max_epochs=2, num_sanity_val_steps=0)
     trainer.fit(model, Loader(2), Loader(0 if RANK == 1 else 3))
     return trainer
+
+
+def validates_by_the_clock(world):
+    def interval_runs_out(trainer):
+        if trainer.global_step == 1 + RANK:
+            trainer._last_val_time -= 7200
+
+    watch = hooks(on_train_batch_end=interval_runs_out)
+    trainer = ddp_trainer(CudaIterationTimer(), watch, val_check_interval=timedelta(hours=1))
+    trainer.fit(Model(), Loader(4), Loader(2))
+    return trainer
+
+
+if HAS_TIMED_VALIDATION:
+    scenario(validates_by_the_clock)
 
 
 @scenario
@@ -151,7 +170,8 @@ def timing_fails_on_one_rank(world):
     with pytest.MonkeyPatch.context() as patch:
         if RANK == 0:
             patch.setattr(marking.Marker, "start_step", lambda _: 1 / 0)
-        trainer = ddp_trainer(max_epochs=2)
+        saver = ModelCheckpoint("steps", monitor="train/iter_time", every_n_train_steps=1)
+        trainer = ddp_trainer(CudaIterationTimer(), saver, max_epochs=2, enable_checkpointing=True)
         trainer.fit(Model(10), Loader(3))
     return trainer
 

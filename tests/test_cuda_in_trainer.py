@@ -2,11 +2,10 @@
 
 import gc
 
-import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from jobs import Loader, Model, fit, hooks, ms
+from jobs import Loader, Model, fit, hooks, make_trainer, ms
 from lightning_cudatime import CudaIterationTimer
 from virtual_time import CudaWorld
 
@@ -35,17 +34,15 @@ def test_host_thousands_of_events_ahead(cuda):
     assert logged["train/iter_time_epoch"] == ms(100)
 
 
-def test_capture_in_the_step_stays_valid_and_replays_are_timed(cuda):
-    class Captures(Model):
-        def training_step(self, batch, batch_idx):
-            if batch_idx == 1:
-                cuda.driver.sim_set_capturing(side, True)
-                cuda.driver.sim_set_capturing(side, False)
-            return self.work(8)
-
-    side = cuda.new_stream()
-    logged = fit(Captures(), Loader(4)).last
-    assert (logged["train/iterations"], logged["train/compute_time_epoch"]) == (4, ms(8))
+def test_capture_around_a_step_stays_valid_and_replays_are_timed(cuda):
+    side = cuda.new_stream(blocking=True)
+    captures = hooks(
+        on_train_batch_start=lambda t: cuda.driver.sim_set_capturing(side, t.global_step == 1),
+        on_train_batch_end=lambda t: cuda.driver.sim_set_capturing(side, False),
+    )
+    logged = fit(Model(8), Loader(4), callbacks=[CudaIterationTimer(), captures]).last
+    assert (logged["train/iterations"], logged["train/dropped"]) == (3, 1)
+    assert logged["train/compute_time_epoch"] == ms(8)
     assert cuda.count("invalidated captures") == 0
 
 
@@ -63,20 +60,20 @@ def test_only_the_trainers_device_gets_a_context(driver_library, monkeypatch):
     assert (world.count("retained contexts"), world.count("live events")) == (0, 0)
 
 
-@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 def test_forked_workers_make_no_driver_call(cuda):
     timer = CudaIterationTimer()
+    trainer = make_trainer(timer, max_epochs=2)
 
     class Collects(Dataset):
         def __len__(self):
             return 2
 
         def __getitem__(self, index):
-            timer.teardown(None, None, "fit")  # Leaves the child's recorder to the collector.
+            timer.teardown(trainer, None, "fit")  # Leaves the child's recorder to the collector.
             gc.collect()
             return torch.ones(4)
 
     loader = DataLoader(Collects(), num_workers=1, multiprocessing_context="fork")
-    logger = fit(Model(8), loader, callbacks=[timer], max_epochs=2)
-    assert logger.values("train/iterations") == [2, 2]
+    trainer.fit(Model(8), loader)
+    assert trainer.logger.values("train/iterations") == [2, 2]
     assert cuda.count("calls from children") == 0

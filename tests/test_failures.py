@@ -108,17 +108,34 @@ def test_logger_that_raises_on_our_rows_affects_no_other(cpu):
     ("owner", "name"),
     [(clocks, "open_timebase"), (probes, "CallTap"), (marking.Marker, "start_step")],
 )
-def test_bug_in_the_timer(cpu, monkeypatch, owner, name):
+@pytest.mark.parametrize("monitor", ["train/data_time", "validation/compute_time_epoch"])
+def test_bug_in_the_timer(cpu, monkeypatch, owner, name, monitor):
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
-    trainer = survives("ZeroDivisionError: division by zero")
+    stopper = EarlyStopping(monitor, strict=True, check_on_train_epoch_end=False)
+    trainer = survives("ZeroDivisionError: division by zero", stopper)
+    assert_no_time_was_shown(trainer)
+    assert trainer.logger.values("validation/dropped") == [2, 2]
     assert "start" not in vars(trainer.profiler)
 
 
-def test_profiler_replaced_under_the_timer_is_reported(cpu):
-    swaps = hooks(
-        on_train_start=lambda t: setattr(t, "profiler", PassThroughProfiler()),
-    )
-    survives("trainer.profiler was not told of", swaps)
+def test_bug_in_mid_epoch_keeps_what_was_measured(either_clock):
+    def lose_the_profiler(trainer):
+        if trainer.global_step == 3:
+            trainer.profiler = PassThroughProfiler()
+
+    logger = survives("profiler", hooks(on_train_batch_start=lose_the_profiler)).logger
+    assert logger.values("train/iterations") == [2, 0]
+    assert logger.values("train/dropped") == [2, 4]
+    assert logger.values("train/iter_time_epoch") == [ms(11)]
+
+
+@pytest.mark.parametrize("method", ["fit", "test"])
+def test_profiler_replaced_under_the_timer_is_reported(cpu, method):
+    swaps = hooks(setup=lambda trainer: setattr(trainer, "profiler", PassThroughProfiler()))
+    trainer = make_trainer(CudaIterationTimer(), swaps)
+    with pytest.warns(RuntimeWarning, match="the profiler found at setup was not told"):
+        getattr(trainer, method)(Model(), Loader(3))
+    assert trainer.logger.last["train/dropped" if method == "fit" else "test/dropped"] == 3
 
 
 def test_warnings_as_errors_do_not_end_the_run(cuda, caplog):

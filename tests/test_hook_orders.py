@@ -1,5 +1,6 @@
 """Lightning's hooks do not come in pairs. Every order that it produces gives the right figures."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
@@ -35,7 +36,6 @@ def test_accumulating_gradients():
     assert trainer.logger.last["train/compute_time_sum"] == ms(10 * 30 + 3 * 5)
 
 
-@pytest.mark.filterwarnings("ignore:`training_step` returned `None`")
 def test_step_returns_none():
     class Skips(WholeStep):
         def training_step(self, batch, batch_idx):
@@ -94,7 +94,6 @@ def test_batch_start_ends_the_epoch():
     assert logger.values("train/compute_time_min") == [0, 0]
 
 
-@pytest.mark.filterwarnings("ignore:train_dataloader yielded None")
 def test_loader_yields_none():
     logged = fit(Model(12, waits=True), Loader([None, "batch", None, None], fetch_ms=1)).last
     assert logged["train/iterations"] == 4
@@ -120,7 +119,6 @@ class OutlivesItsLoader(FetchesItself):
             super().training_step(dataloader_iter)
 
 
-@pytest.mark.filterwarnings("ignore:.*`dataloader_iter`")
 @pytest.mark.parametrize("model_type", [FetchesItself, OutlivesItsLoader])
 @pytest.mark.parametrize("loader_type", [Loader, Stream])
 def test_step_takes_the_iterator(model_type, loader_type):
@@ -132,13 +130,23 @@ def test_step_takes_the_iterator(model_type, loader_type):
     assert not [key for key in logged if "transfer" in key]
 
 
-@pytest.mark.filterwarnings("ignore:.*`dataloader_iter`")
 @pytest.mark.parametrize("loader_type", [Loader, Stream])
 def test_evaluation_step_takes_the_iterator(loader_type):
     trainer = make_trainer()
     trainer.validate(FetchesItself(waits=True), [loader_type(2, 4), loader_type(3, 6)])
     assert trainer.logger.last["validation/iter_time_sum/dataloader_idx_0"] == ms(28)
     assert trainer.logger.last["validation/iter_time_sum/dataloader_idx_1"] == ms(48)
+
+
+def test_fetch_on_another_thread_is_not_the_loops_time():
+    class Prefetches(Model):
+        def training_step(self, dataloader_iter):
+            with ThreadPoolExecutor() as pool:  # The fetch's 10 ms pass while the step is at work.
+                pool.submit(next, dataloader_iter).result()
+            return self.work(0)
+
+    logged = fit(Prefetches(), Loader(3, fetch_ms=10)).last
+    assert (logged["train/data_time_epoch"], logged["train/compute_time_epoch"]) == (0, ms(10))
 
 
 def test_sanity_check_leaves_no_trace():
@@ -148,7 +156,6 @@ def test_sanity_check_leaves_no_trace():
     assert logger.values("train/iter_time_sum") == [ms(20)]
 
 
-@pytest.mark.filterwarnings("ignore:You're resuming", "ignore:Be aware that when using `ckpt_path`")
 @pytest.mark.parametrize(("saved_after", "iterations"), [(2, [3, 5]), (5, [5])])
 def test_resume(tmp_path, saved_after, iterations):
     timer = CudaIterationTimer()

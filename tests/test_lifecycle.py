@@ -63,6 +63,27 @@ def test_fit_validate_test_predict(either_clock):
     assert wrapped_methods(trainer) == []
 
 
+def test_one_timer_serves_a_trainer_inside_another(cpu):
+    timer = CudaIterationTimer()
+    inner = make_trainer(timer)
+    tests = hooks(on_train_epoch_end=lambda _: inner.test(Model(), Loader(2), verbose=False))
+    logger = fit(Model(10), Loader(3), callbacks=[tests, timer], max_epochs=2)
+    assert logger.values("train/iter_time_sum") == [ms(30)] * 2
+    assert inner.logger.values("test/iterations") == [2, 2]
+
+
+def test_users_own_profiler_actions_work_as_before(cpu):
+    results = []
+
+    def profiles(trainer):
+        with trainer.profiler.profile("block") as name:
+            results.append(name)
+        results.append(trainer.profiler.profile("function")(abs)(-3))
+
+    fit(Model(), Loader(1), callbacks=[CudaIterationTimer(), hooks(on_train_start=profiles)])
+    assert results == ["block", 3]
+
+
 def through_pickle(thing):
     return pickle.loads(pickle.dumps(thing))
 
@@ -139,7 +160,6 @@ def test_tuning_inside_fit_is_not_timed(cpu):
     assert logger.values("train/iterations") == [8, 8]
 
 
-@pytest.mark.filterwarnings(r"ignore:[\s\S]*deprecat")
 def test_lightning_cli(cpu, monkeypatch):
     Path("config.yaml").write_text(
         """

@@ -30,7 +30,7 @@ COUNTS = {"train/iterations", "train/dropped", "epoch"}
     [
         ({}, keys("_step", "_epoch", "_sum") | COUNTS),
         ({"on_step": False}, keys("", "_sum") | COUNTS),
-        ({"on_epoch": False}, keys("")),
+        ({"on_epoch": False}, keys("") | {"epoch"}),
         ({"on_step": False, "on_epoch": False}, set()),
         ({"reduce_fx": "max"}, keys("_step", "_max") | COUNTS),
         ({"reduce_fx": ["min", "mean", "min"]}, keys("_step", "_min", "_epoch") | COUNTS),
@@ -71,6 +71,11 @@ def test_epoch_figures_keep_float64(cpu):
 def test_row_is_the_mean_since_the_previous_row_even_across_epochs(either_clock):
     logger = fit(Model([10, 10, 100, 10, 40]), Loader(5), log_every_n_steps=3, max_epochs=2)
     assert logger.series("train/iter_time_step") == [(2, ms(40)), (5, ms(20)), (8, ms(40))]
+
+
+def test_late_rows_carry_their_own_epoch(either_clock):
+    logger = fit(Model(), Loader(2), log_every_n_steps=1, max_epochs=2)
+    assert [row["epoch"] for _, row in logger.rows if "train/iter_time_step" in row] == [0, 0, 1, 1]
 
 
 class LogsLoss(Model):
@@ -181,7 +186,7 @@ def test_drop_in_for_the_host_timer(cpu, flags):
         trainer = make_trainer(timer, log_every_n_steps=2)
         batches = [{"image": torch.ones(2, 4)}] * 4
         trainer.fit(Model(), Loader(batches), Loader(batches))
-        return set(trainer.logger.last) - {"epoch"}, set(trainer.callback_metrics)
+        return set(trainer.logger.last), set(trainer.callback_metrics)
 
     logged_before, monitored_before = run(HostTimer(*flags))
     logged, monitored = run(CudaIterationTimer(*flags))
@@ -201,7 +206,6 @@ def test_each_loader_gets_its_own_figures_back_from_test(cpu):
     assert trainer.callback_metrics["test/iterations/dataloader_idx_1"] == 3
 
 
-@pytest.mark.filterwarnings("ignore:Total length of .* is zero")
 @pytest.mark.parametrize("batches", [(0, 2, 3), (2, 0, 3), (2, 3, 0)])
 def test_empty_loader_among_several(cpu, batches):
     trainer = make_trainer()

@@ -100,7 +100,6 @@ class HookedModel(TransferHooks, Model):
     pass
 
 
-@pytest.mark.filterwarnings("ignore:You have overridden")
 @pytest.mark.parametrize(
     ("model_type", "data_type"),
     [(HookedModel, Data), (Model, HookedData), (HookedModel, HookedData)],
@@ -131,17 +130,17 @@ class Sample:
     pixels: torch.Tensor
 
 
-@pytest.mark.filterwarnings("error:.*batch_size", "ignore:train_dataloader yielded None")
 @pytest.mark.parametrize(
     "batch",
     [(torch.ones(2), torch.ones(3)), {"x": torch.ones(2)}, Sample(torch.ones(2)), "text", None],
     ids=lambda batch: type(batch).__name__,
 )
-def test_any_batch_type(cpu, batch):
+def test_any_batch_type(cpu, recwarn, batch):
     logged = fit(Model(), Loader([batch] * 3, 2), Loader([batch] * 3, 2)).last
     for stage in ("train", "validation"):
         assert logged[f"{stage}/iterations"] == 3
         assert logged[f"{stage}/data_time_epoch"] == ms(2)
+    assert not [warning for warning in recwarn if "batch_size" in str(warning.message)]
 
 
 @pytest.mark.parametrize(("loader_type", "fetches"), [(Loader, [3, 3]), (Stream, [2, 3])])

@@ -121,14 +121,22 @@ def test_predict_is_reduced(job):
     assert outcome.logger.values("predict/iterations") == [{2: 3, 3: 6}[outcome.size]]
 
 
+@pytest.mark.skipif(not rank_scenarios.HAS_TIMED_VALIDATION, reason="not in this Lightning")
+def test_ranks_that_validate_after_different_batches(job):
+    outcome = job["validates_by_the_clock"]
+    assert outcome.logger.values("validation/iterations") == [2]
+    assert outcome.logger.last["train/iterations"] == 4 * outcome.size
+    (message,) = outcome.warnings[0]
+    assert "val_check_interval" in message
+
+
 @pytest.mark.parametrize(
-    ("name", "failing_rank", "dropped"),
-    [("driver_fails_on_one_rank", 1, 3), ("timing_fails_on_one_rank", 0, 0)],
+    ("name", "failing_rank"), [("driver_fails_on_one_rank", 1), ("timing_fails_on_one_rank", 0)]
 )
-def test_failed_rank_still_joins(job, name, failing_rank, dropped):
+def test_failed_rank_still_joins(job, name, failing_rank):
     outcome = job[name]
     assert outcome.shared["train/iterations"] == 3 * (outcome.size - 1)
-    assert outcome.shared["train/dropped"] == dropped
+    assert outcome.shared["train/dropped"] == 3
     assert outcome.shared["train/iter_time_epoch"] == ms(10)
     expected = [int(rank == failing_rank) for rank in range(outcome.size)]
     assert [len(warnings) for warnings in outcome.warnings] == expected

@@ -3,6 +3,7 @@
 import functools
 
 import torch
+from torch.utils.data import DataLoader
 
 from jobs import Model
 
@@ -24,14 +25,16 @@ def spin(ms):
     torch.cuda._sleep(int(ms * _cycles_per_ms()))
 
 
-def batches(count):
-    return [torch.ones(2, 4).pin_memory()] * count
+def batches(count, rows=2, pinned=True):
+    """A loader that costs nothing. A row is 16 bytes."""
+    batch = torch.ones(rows, 4)
+    return DataLoader([batch.pin_memory() if pinned else batch] * count, batch_size=None)
 
 
 class Spins(Model):
     def training_step(self, batch, batch_idx):
         spin(self.step_ms)
-        return self.layer(batch).square().mean()
+        return self.layer(batch[:2]).square().mean()
 
     def validation_step(self, batch, batch_idx):
         spin(self.eval_ms)

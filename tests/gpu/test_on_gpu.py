@@ -101,21 +101,18 @@ def test_loader_that_starves_the_gpu_shows():
 
 
 def test_pinned_copies_agree_with_the_profiler():
-    class IgnoresBatch(Spins):
-        def training_step(self, batch, batch_idx):
-            return super().training_step(batch[:2], batch_idx)
-
-    loader = [torch.ones(16 * 2**20, 4).pin_memory()] * 12
+    loader = batches(12, rows=2**24)
     with profile(activities=[ProfilerActivity.CUDA]) as profiled:
-        times = typical_ms(IgnoresBatch(30), loader)
+        times = typical_ms(Spins(30), loader)
     copies = [e.device_time / 1000 for e in profiled.events() if "Pinned -> Device" in e.name]
     assert len(copies) == len(loader)
     assert times["transfer"] == pytest.approx(statistics.median(copies), rel=0.02)
 
 
 def test_pageable_copy_does_not_hold_the_previous_step():
-    times = typical_ms(Spins(100), [torch.ones(2, 4)] * 10)
-    assert times["transfer"] < 5
+    times = typical_ms(Spins(100), batches(10, rows=2**22, pinned=False))
+    assert times["transfer"] < 40  # The host spends over 100 ms there.
+    assert times["compute"] == pytest.approx(100, rel=0.05)
 
 
 def test_lead_is_the_queued_work():
@@ -131,6 +128,24 @@ def test_lead_is_the_queued_work():
     recorder.close()
     assert leads[Phase.DATA] / 1e6 == about(0)
     assert leads[Phase.COMPUTE] / 1e6 == about(50)
+
+
+def test_marking_and_polling_inside_a_capture_leave_it_valid():
+    recorder = clocks.open_timebase(torch.device("cuda", 0)).recorder
+    graph, replays = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    recorder.begin(Phase.DATA)
+    with torch.cuda.graph(graph):
+        replays += 1
+        recorder.mark(Phase.COMPUTE)
+        recorder.poll()
+    recorder.count(("train", None))
+    recorder.end()
+    graph.replay()
+    assert replays.item() == 1
+    recorder.poll()
+    epoch = recorder.take_epoch("train")[None]
+    recorder.close()
+    assert (epoch.host.count, epoch.device.count) == (1, 0)
 
 
 def test_graph_capture_and_replay():

@@ -29,12 +29,16 @@ class Manual(Plain):
 
 class Profiles(Plain):
     def training_step(self, batch):
-        with self.trainer.profiler.profile("own action"):
-            return super().training_step(batch)
+        profiler = self.trainer.profiler
+        profiler.start("outer")
+        with profiler.profile("inner"):
+            loss = super().training_step(batch)
+        profiler.stop("outer")
+        return loss
 
 
 @pytest.mark.parametrize(
-    ("model_type", "fullgraph"), [(Plain, True), (Manual, False), (Profiles, False)]
+    ("model_type", "fullgraph"), [(Plain, True), (Manual, False), (Profiles, True)]
 )
 def test_no_further_graph_break_or_recompilation(cpu, model_type, fullgraph):
     def run(callback):

@@ -3,7 +3,6 @@
 import logging
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import ParamSpec, TypeVar
 
 P = ParamSpec("P")
@@ -27,16 +26,16 @@ class Fuse:
         self.blown = False
 
     def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
-        return self.protect(partial(work, *args, **kwargs))()
+        return self.protect(work)(*args, **kwargs)
 
-    def protect(self, work: Callable[[], T]) -> Callable[[], T | None]:
+    def protect(self, work: Callable[P, T]) -> Callable[P, T | None]:
         """`run`, prepared once for work that is called in every iteration."""
 
-        def protected() -> T | None:
+        def protected(*args: P.args, **kwargs: P.kwargs) -> T | None:
             if self.blown:
                 return None
             try:
-                return work()
+                return work(*args, **kwargs)
             except Exception as error:  # noqa: BLE001
                 self.blown = True
                 warn(

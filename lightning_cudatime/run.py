@@ -38,6 +38,7 @@ class Run:
         self._timing = RankTiming(
             callback, trainer, options, timebase, self._publisher, batch_counts
         )
+        self._finish_timed_batch = self._timing_fuse.protect(self._timing.finish_batch)
         self._timing_fuse.run(self._timing.attach, self._timing_fuse)
 
     def start_evaluation(self, stage: Stage) -> None:
@@ -45,7 +46,7 @@ class Run:
             self._timing_fuse.run(self._timing.enter_loop, stage)
 
     def finish_batch(self, stage: Stage, loader: Loader) -> None:
-        self._timing_fuse.run(self._timing.finish_batch, stage, loader)
+        self._finish_timed_batch(stage, loader)
         if self._timing_fuse.blown and not self._trainer.sanity_checking:
             self._logging_fuse.run(self._stand_in.finish_batch, stage, loader)
 

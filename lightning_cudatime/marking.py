@@ -33,15 +33,15 @@ class Marker:
         self._augments = False
         # Whether a fetch from inside this iteration's step gave a batch. None if there was none.
         self._step_got_batch: bool | None = None
-        self.stage: Stage | None = None
+        self._stage: Stage | None = None
 
     def enter_loop(self, stage: Stage, *, augments: bool) -> None:
         self._recorder.end()
-        self.stage, self._augments, self._at = stage, augments, _NO_ITERATION
+        self._stage, self._augments, self._at = stage, augments, _NO_ITERATION
 
     def leave_loop(self) -> None:
         self._recorder.end()
-        self.stage, self._at = None, _NO_LOOP
+        self._stage, self._at = None, _NO_LOOP
 
     def end_iteration(self) -> None:
         if self._at != _NO_LOOP:
@@ -67,7 +67,7 @@ class Marker:
         if self._at == _AWAITING_BATCH:
             self._recorder.mark(_TRANSFER)
             self._at = _IN_TRANSFER
-            if self.stage == "train":  # No batch end follows if on_train_batch_start returns -1.
+            if self._stage == "train":  # No batch end follows if on_train_batch_start returns -1.
                 self._recorder.count(("train", None))
 
     def start_augment(self) -> None:
@@ -97,14 +97,14 @@ class Marker:
 
     def finish_batch(self, loader: Loader = None) -> bool:
         """Counts the open iteration, and says whether it is one. It stays open until the next."""
-        if self.stage is None:
+        if self._stage is None:
             return False
         if self._at not in (_BEFORE_STEP, _AFTER_STEP):
-            raise UnheardBatchError(self.stage)
+            raise UnheardBatchError(self._stage)
         self._at = _AFTER_STEP
         if self._step_got_batch is False:
             return False
-        self._recorder.count((self.stage, loader))
+        self._recorder.count((self._stage, loader))
         return True
 
     def _await_batch(self, phase: Phase) -> None:

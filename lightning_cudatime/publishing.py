@@ -63,7 +63,7 @@ class Publisher:
             key(stage, NAMES[column] + self._step_suffix, loader): total * scale
             for column, total in row.device.sum.items()
         }
-        if stage == "train":  # As on Lightning's own rows. None is left over from an earlier epoch.
+        if stage == "train":  # As Lightning does. Rows are all written before their epoch is over.
             means["epoch"] = self._trainer.current_epoch
         self._write(means, row.step)
 
@@ -76,12 +76,11 @@ class Publisher:
             if stage == "predict":  # self.log raises there.
                 self._write(values, probes.logger_step(self._trainer))
                 continue
-            self._feed_monitors(stage, loader, epoch)
+            self._feed_monitors(stage, loader, epoch, values)
             if loader is None:
                 self._log(stage, values)
             else:
-                probes.loader_result(self._trainer, loader).update(tensors := _tensors(values))
-                probes.callback_metrics(self._trainer).update(tensors)
+                probes.loader_result(self._trainer, loader).update(_tensors(values))
 
     def _named(self, stage: Stage, loader: Loader, figures: Figures) -> dict[str, float]:
         suffixes = {
@@ -94,10 +93,13 @@ class Publisher:
             for column, seconds in figures.seconds[reduction].items()
         }
 
-    def _feed_monitors(self, stage: Stage, loader: Loader, epoch: LoaderEpoch) -> None:
-        # A monitor raises on a missing key, so host times stand in if nothing was measured.
-        figures = epoch.device if epoch.device.count else epoch.host
-        values = self._named(stage, loader, figures)
+    def _feed_monitors(
+        self, stage: Stage, loader: Loader, epoch: LoaderEpoch, logged: Mapping[str, float]
+    ) -> None:
+        values, figures = dict(logged), epoch.device
+        if not figures.count:  # A monitor raises on a missing key, so host times stand in.
+            figures = epoch.host
+            values |= self._named(stage, loader, figures)
         for column, mean in figures.seconds["mean"].items():
             values[key(stage, NAMES[column], loader)] = mean
         probes.callback_metrics(self._trainer).update(_tensors(values))

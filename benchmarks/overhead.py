@@ -24,7 +24,7 @@ from torch import nn
 
 from host_timer import HostTimer
 from lightning_cudatime import CudaIterationTimer, clocks
-from lightning_cudatime.phases import Phase
+from lightning_cudatime.phases import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, TRANSFER
 
 TIMERS: dict[str, Callable[[], list[pl.Callback]]] = {
     "no timer": list,
@@ -142,7 +142,7 @@ def compare(job: Job, device: torch.device, progress_bar: bool) -> None:
 def time_marks(device: torch.device, burst: int = 40) -> None:
     """The host's time only: bursts are short, and the wait for the stream is left out."""
     recorder = clocks.open_timebase(device).recorder
-    first, *others = phases = list(Phase)
+    first, *others = phases = [DATA, TRANSFER, OTHER, FORWARD, BACKWARD, OPTIMIZER, OTHER]
 
     def seconds_a_mark() -> float:
         start = perf_counter()

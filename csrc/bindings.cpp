@@ -20,16 +20,19 @@ Nanos steady_now() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// Python gets {column: nanoseconds}, without the phases that were not seen.
-py::dict to_dict(const std::array<Nanos, kColumns>& values, const std::bitset<kColumns>& seen) {
+py::dict to_dict(const Times& times) {
   py::dict columns;
-  for (Column column = 0; column < kColumns; ++column) {
-    if (seen[column]) columns[py::int_(column)] = values[column];
-  }
+  for (const auto& [column, spent] : times) columns[py::int_(column)] = spent;
   return columns;
 }
 
-py::dict to_dict(const Times& times) { return to_dict(times.spent, times.seen); }
+py::dict filled_bins(const Statistic& statistic) {
+  py::dict bins;
+  for (std::size_t bin = 0; bin < statistic.bins.size(); ++bin) {
+    if (statistic.bins[bin] > 0) bins[py::int_(bin)] = statistic.bins[bin];
+  }
+  return bins;
+}
 
 void bind_clocks(py::module_& module) {
   py::register_exception<ClockError>(module, "ClockError", PyExc_RuntimeError);
@@ -41,47 +44,72 @@ void bind_clocks(py::module_& module) {
 }
 
 void bind_statistics(py::module_& module) {
-  py::class_<Totals>(module, "Totals")
-      .def_readonly("count", &Totals::count)
-      .def_property_readonly("sum", [](const Totals& t) { return to_dict(t.sum, t.seen); })
-      .def_property_readonly("min", [](const Totals& t) { return to_dict(t.min, t.seen); })
-      .def_property_readonly("max", [](const Totals& t) { return to_dict(t.max, t.seen); });
-  py::class_<Epoch>(module, "Epoch")
-      .def_readonly("device", &Epoch::device)
-      .def_readonly("host", &Epoch::host);
+  module.attr("BINS") = kBins;
+  module.attr("BIN_GROWTH") = kBinGrowth;
+  module.attr("OPENING_ITERATIONS") = kOpeningIterations;
+  py::class_<Statistic>(module, "Statistic")
+      .def_readonly("count", &Statistic::count)
+      .def_readonly("sum", &Statistic::sum)
+      .def_readonly("min", &Statistic::min)
+      .def_readonly("max", &Statistic::max)
+      .def_property_readonly("bins", filled_bins);
+  py::class_<Period>(module, "Period")
+      .def_readonly("device", &Period::device)
+      .def_readonly("host", &Period::host)
+      .def_readonly("dropped", &Period::dropped)
+      .def_readonly("calls", &Period::calls);
+  py::class_<OutsideCalls>(module, "OutsideCalls")
+      .def_readonly("before_first", &OutsideCalls::before_first)
+      .def_readonly("later", &OutsideCalls::later);
   py::class_<Row>(module, "Row")
       .def_readonly("series", &Row::series)
       .def_readonly("step", &Row::step)
-      .def_readonly("device", &Row::device);
+      .def_readonly("count", &Row::count)
+      .def_property_readonly("sum", [](const Row& row) { return to_dict(row.sum); });
 }
 
+// Results are copied before they become Python objects. Making those can start a garbage
+// collection, which calls back into the recorder.
 void bind_recorder(py::module_& module) {
   py::class_<Recorder>(module, "Recorder")
-      .def(py::init([](std::shared_ptr<Clock> clock, std::size_t capacity, Recorder::HostTime now) {
-             return std::make_unique<Recorder>(clock, capacity, now ? now : steady_now);
+      .def(py::init([](std::shared_ptr<Clock> clock, std::size_t capacity,
+                       const std::vector<Column>& parents, Recorder::HostTime now) {
+             return std::make_unique<Recorder>(clock, capacity, parents, now ? now : steady_now);
            }),
-           "clock"_a.none(false), "capacity"_a, "now"_a = py::none())
+           "clock"_a.none(false), "capacity"_a, "parents"_a, "now"_a = py::none())
       .def("begin", &Recorder::begin)
       .def("mark", &Recorder::mark)
+      .def("relabel", &Recorder::relabel)
       .def("count", &Recorder::count)
       .def("end_row", &Recorder::end_row)
       .def("end", &Recorder::end)
+      .def("enter_region", &Recorder::enter_region)
+      .def("leave_region", &Recorder::leave_region)
+      .def("missed_regions", &Recorder::missed_regions)
+      .def("enter_call", &Recorder::enter_call)
+      .def("leave_call", &Recorder::leave_call)
       .def("poll", &Recorder::poll)
       .def("pending", &Recorder::pending)
+      .def("age", &Recorder::age)
+      .def("startup", &Recorder::startup)
       .def("close", &Recorder::close)
-      .def("latest",
-           [](Recorder& recorder, const SeriesKey& series) {
-             return to_dict(recorder.latest(series).value_or(Times{}));
-           })
+      .def("leads", [](const Recorder& recorder) { return recorder.leads(); })
+      .def("latest", [](Recorder& recorder,
+                        const SeriesKey& series) { return to_dict(recorder.latest(series)); })
       .def("host_so_far", [](const Recorder& recorder) { return to_dict(recorder.host_so_far()); })
-      .def("leads", [](const Recorder& recorder) { return to_dict(recorder.leads()); })
+      .def("opening",
+           [](Recorder& recorder, const SeriesKey& series) {
+             const std::vector<Times> opening = recorder.ledger().series(series).opening;
+             py::list iterations;
+             for (const Times& times : opening) iterations.append(to_dict(times));
+             return iterations;
+           })
       .def("cut_row",
            [](Recorder& recorder, const SeriesKey& series, std::int64_t step) {
              recorder.ledger().cut_row(recorder.ledger().series(series), step);
            })
-      .def("take_epoch", [](Recorder& recorder, const std::string& stage) {
-        return recorder.ledger().take_epoch(stage);
-      });
+      .def("take_periods", [](Recorder& recorder) { return recorder.ledger().take_periods(); })
+      .def("outside_calls", [](Recorder& recorder) { return recorder.ledger().outside(); });
 }
 
 }  // namespace

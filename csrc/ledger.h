@@ -6,32 +6,60 @@
 #include <utility>
 #include <vector>
 
-#include "totals.h"
+#include "call_stack.h"
+#include "statistic.h"
 
 namespace cudatime {
+
+// How many of a series' first iterations are kept whole, for finding its warm-up.
+inline constexpr std::size_t kOpeningIterations = 256;
 
 // A stage and, where it has several, the index of a loader.
 using SeriesKey = std::pair<std::string, std::optional<int>>;
 
-// One series over one epoch. The host clock sees every iteration, so the difference between the
-// two counts is the number dropped.
-struct Epoch {
-  Totals device;
-  Totals host;
+// One series, since it was last taken. A column's statistic covers the iterations that had it.
+struct Period {
+  std::map<Column, Statistic> device;   // The measured iterations,
+  std::map<Column, Statistic> host;     // and the same ones on the host's clock.
+  std::map<Column, Statistic> dropped;  // The others, on the host's clock.
+  std::map<std::pair<Payer, Column>, Statistic> calls;
 };
 
 // The iterations that one logged row stands for.
 struct Row {
   SeriesKey series;
-  std::int64_t step;
-  Totals device;
+  std::int64_t step = 0;
+  std::int64_t count = 0;
+  Times sum;
 };
 
 struct Series {
   SeriesKey key;
-  Epoch epoch;
-  Totals since_last_row;
-  std::optional<Times> latest;
+  Period period;
+  Row next_row;
+  Times latest;
+  std::vector<Times> opening;
+
+  void add_measured(const Times& device, const Times& host) {
+    for (const auto& [column, spent] : device) {
+      period.device[column].add_binned(spent);
+      next_row.sum.add(column, spent);
+    }
+    for (const auto& [column, spent] : host) period.host[column].add(spent);
+    ++next_row.count;
+    latest = device;
+    if (opening.size() < kOpeningIterations) opening.push_back(device);
+  }
+
+  void add_dropped(const Times& host) {
+    for (const auto& [column, spent] : host) period.dropped[column].add_binned(spent);
+  }
+};
+
+// The host's calls that were in no iteration.
+struct OutsideCalls {
+  std::map<Payer, Statistic> before_first;
+  std::map<Payer, Statistic> later;
 };
 
 // The statistics of finished iterations. Its size does not grow with their number.
@@ -44,34 +72,28 @@ class Ledger {
     return entry->second;
   }
 
-  void add_measured(Series& series, const Times& device) {
-    series.epoch.device.add(device);
-    series.since_last_row.add(device);
-    series.latest = device;
-  }
-
   // Makes no row if no iteration was measured since the last one.
   void cut_row(Series& series, std::int64_t step) {
-    if (series.since_last_row.count == 0) return;
-    rows_.push_back({series.key, step, std::exchange(series.since_last_row, {})});
+    if (series.next_row.count == 0) return;
+    Row& row = rows_.emplace_back(std::exchange(series.next_row, {}));
+    row.series = series.key;
+    row.step = step;
   }
 
   std::vector<Row> take_rows() { return std::exchange(rows_, {}); }
 
-  // The stage's loaders that ran since the last call.
-  std::map<std::optional<int>, Epoch> take_epoch(const std::string& stage) {
-    std::map<std::optional<int>, Epoch> epochs;
-    for (auto& [key, series] : series_) {
-      if (key.first == stage && series.epoch.host.count > 0) {
-        epochs[key.second] = std::exchange(series.epoch, {});
-      }
-    }
-    return epochs;
+  std::map<SeriesKey, Period> take_periods() {
+    std::map<SeriesKey, Period> periods;
+    for (auto& [key, series] : series_) periods[key] = std::exchange(series.period, {});
+    return periods;
   }
+
+  OutsideCalls& outside() { return outside_; }
 
  private:
   std::map<SeriesKey, Series> series_;
   std::vector<Row> rows_;
+  OutsideCalls outside_;
 };
 
 }  // namespace cudatime

@@ -1,6 +1,5 @@
 #include "recorder.h"
 
-#include <algorithm>
 #include <utility>
 
 namespace cudatime {
@@ -10,31 +9,28 @@ namespace {
 // each would use up the few free slots and then be dropped after all.
 constexpr std::size_t kRoomToBegin = 16;
 
-Column checked(Column phase) {
-  if (phase == kWholeIteration || phase >= kColumns) {
-    throw std::invalid_argument("phase " + std::to_string(phase) + " is not between 1 and " +
-                                std::to_string(kColumns - 1));
-  }
-  return phase;
+// Regions leave this part of the ring to the phases.
+constexpr std::size_t kReservedOneIn = 2;
+
+void require(bool holds, const char* what, std::size_t value, const char* rule) {
+  if (!holds) throw std::invalid_argument(what + (' ' + std::to_string(value)) + ' ' + rule);
 }
 
 }  // namespace
 
-void Recorder::Progress::enter(Column next, Nanos at) {
-  if (phase != kNoPhase) {
-    // Marks on different streams can finish out of order.
-    at = std::max(at, since);
-    times.add(phase, at - since);
-  }
-  phase = next;
-  since = at;
-}
-
-Recorder::Recorder(std::shared_ptr<Clock> clock, std::size_t capacity, HostTime now)
-    : clock_(std::move(clock)), now_(std::move(now)), ring_(capacity) {
-  if (capacity <= kRoomToBegin) {
-    throw std::invalid_argument("capacity " + std::to_string(capacity) + " is not above " +
-                                std::to_string(kRoomToBegin));
+Recorder::Recorder(std::shared_ptr<Clock> clock, std::size_t capacity,
+                   const std::vector<Column>& parents, HostTime now)
+    : clock_(std::move(clock)),
+      now_(std::move(now)),
+      created_at_(now_()),
+      first_region_(parents.size()),
+      ring_(capacity),
+      open_(parents),
+      read_on_device_(parents),
+      read_on_host_(parents) {
+  require(capacity > kRoomToBegin, "capacity", capacity, "has no room for an iteration");
+  for (Column phase = 1; phase < parents.size(); ++phase) {
+    require(parents[phase] < phase, "phase", phase, "does not come after its parent");
   }
   try {
     clock_->open(ring_.slots());
@@ -43,25 +39,52 @@ Recorder::Recorder(std::shared_ptr<Clock> clock, std::size_t capacity, HostTime 
   }
 }
 
-void Recorder::begin(Column phase) { cross_boundary(checked(phase)); }
+void Recorder::begin(Column phase) { cross_boundary(checked_phase(phase)); }
 
 void Recorder::mark(Column phase) {
-  if (checked(phase) == host_.phase || host_.phase == kNoPhase) return;
-  const Nanos host = now_();
-  host_.enter(phase, host);
-  has_all_marks_ = has_all_marks_ && record({host, phase, std::nullopt});
+  if (checked_phase(phase) == phase_ || phase_ == kNoPhase) return;
+  const Mark mark{now_(), {Cut::kPhaseEnds, std::exchange(phase_, phase)}, phase};
+  open_.apply(mark.cut, mark.host);
+  has_all_marks_ = has_all_marks_ && record(mark);
+}
+
+void Recorder::relabel(Column phase) {
+  if (phase_ != kNoPhase) phase_ = checked_phase(phase);
 }
 
 void Recorder::count(const SeriesKey& series) {
-  if (host_.phase != kNoPhase) destination_.series = &ledger_.series(series);
+  if (phase_ == kNoPhase) return;
+  destination_.series = &ledger_.series(series);
+  if (!startup_) {
+    startup_ = began_at_ - created_at_;
+    destination_.is_first = true;
+  }
 }
 
 void Recorder::end_row(std::int64_t step) {
-  if (host_.phase != kNoPhase) destination_.row_step = step;
+  if (phase_ != kNoPhase) destination_.row_step = step;
 }
 
 void Recorder::end() {
-  if (host_.phase != kNoPhase) cross_boundary(kNoPhase);
+  if (phase_ != kNoPhase) cross_boundary(kNoPhase);
+}
+
+void Recorder::enter_region(Column region) {
+  OpenRegion& open = open_region(region);
+  if (open.depth++ == 0) open.has_mark = mark_region({Cut::kRegionStarts, region}, true);
+}
+
+void Recorder::leave_region(Column region) {
+  OpenRegion& open = open_region(region);
+  if (open.depth > 0 && --open.depth == 0) mark_region({Cut::kRegionEnds, region}, open.has_mark);
+}
+
+void Recorder::enter_call(Payer payer) { call_stack_.enter(payer, now_()); }
+
+void Recorder::leave_call(Payer payer) {
+  const std::optional<Nanos> length = call_stack_.leave(payer, now_());
+  if (length) calls_.push_back({payer, phase_, *length});
+  if (phase_ == kNoPhase) book_calls(nullptr);
 }
 
 std::vector<Row> Recorder::poll() {
@@ -70,33 +93,73 @@ std::vector<Row> Recorder::poll() {
   return ledger_.take_rows();
 }
 
-std::optional<Times> Recorder::latest(const SeriesKey& series) {
-  return clock_ ? ledger_.series(series).latest : std::nullopt;
+Times Recorder::latest(const SeriesKey& series) {
+  return clock_ ? ledger_.series(series).latest : Times{};
 }
 
 Times Recorder::host_so_far() const {
-  Progress progress = host_;
-  progress.enter(kNoPhase, now_());
-  return progress.times;
+  Timeline timeline = open_;
+  timeline.apply({Cut::kPhaseEnds, phase_}, now_());
+  return timeline.times();
 }
 
 void Recorder::close() noexcept {
   if (clock_) std::exchange(clock_, nullptr)->close();
-  ring_.clear();
+  for (; ring_.size() > 0; ring_.pop()) {
+    const Mark& mark = ring_.front();
+    read_on_host_.apply(mark.cut, mark.host);
+    if (!mark.ends) continue;
+    if (mark.ends->series != nullptr) mark.ends->series->add_dropped(read_on_host_.times());
+    read_on_host_.start_iteration();
+  }
+}
+
+Column Recorder::checked_phase(Column phase) const {
+  require(phase != kWholeIteration && phase < first_region_, "column", phase, "is not a phase");
+  return phase;
+}
+
+Recorder::OpenRegion& Recorder::open_region(Column region) {
+  require(region >= first_region_, "column", region, "is not a region");
+  return regions_[region];
+}
+
+bool Recorder::mark_region(Cut cut, bool on_device) {
+  if (phase_ == kNoPhase) return false;
+  const Mark mark{now_(), cut};
+  open_.apply(cut, mark.host);
+  if (!on_device || !has_all_marks_) return false;
+  const bool recorded = has_room(ring_.slots() / kReservedOneIn) && record(mark);
+  if (!recorded) ++missed_regions_;
+  return recorded;
 }
 
 void Recorder::cross_boundary(Column phase) {
-  const Nanos host = now_();
-  host_.enter(phase, host);
-  const Times ended = std::exchange(host_.times, {});
+  began_at_ = now_();
+  const Cut cut{Cut::kPhaseEnds, phase_};
   const Destination destination = std::exchange(destination_, {});
-  if (destination.series != nullptr) destination.series->epoch.host.add(ended);
+  open_.apply(cut, began_at_);
+  book_calls(destination.series);
+  phase_ = phase;
 
   const bool ends_whole = has_all_marks_;
   const bool can_begin = phase != kNoPhase && has_room(kRoomToBegin);
-  const bool recorded =
-      (ends_whole || can_begin) && record({host, phase, ends_whole ? destination : Destination{}});
+  const bool recorded = (ends_whole || can_begin) &&
+                        record({began_at_, cut, phase, ends_whole ? destination : Destination{}});
   has_all_marks_ = can_begin && recorded;
+
+  if (destination.series != nullptr && !(ends_whole && recorded)) {
+    destination.series->add_dropped(open_.times());
+  }
+  open_.start_iteration();
+}
+
+void Recorder::book_calls(Series* series) {
+  auto& outside = startup_ ? ledger_.outside().later : ledger_.outside().before_first;
+  for (const auto& [payer, phase, length] : calls_) {
+    (series != nullptr ? series->period.calls[{payer, phase}] : outside[payer]).add(length);
+  }
+  calls_.clear();
 }
 
 bool Recorder::has_room(std::size_t marks) {
@@ -122,22 +185,26 @@ void Recorder::read_finished_marks() {
       const std::optional<Reading> reading = clock_->read(ring_.front_slot(), mark.host);
       if (!reading) return;
 
-      device_.enter(mark.phase, reading->device);
-      if (mark.phase != kNoPhase) {
-        leads_.spent[mark.phase] = reading->lead;
-        leads_.seen[mark.phase] = true;
-      }
+      read_on_device_.apply(mark.cut, reading->device);
+      read_on_host_.apply(mark.cut, mark.host);
+      if (mark.next_phase != kNoPhase) leads_[mark.next_phase] = reading->lead;
       if (!mark.ends) continue;
 
-      const Times ended = std::exchange(device_.times, {});
-      if (Series* series = mark.ends->series) {
-        ledger_.add_measured(*series, ended);
-        if (mark.ends->row_step) ledger_.cut_row(*series, *mark.ends->row_step);
-      }
+      if (mark.ends->series != nullptr) book_measured(*mark.ends);
+      read_on_device_.start_iteration();
+      read_on_host_.start_iteration();
+      lead_at_its_start_ = reading->lead;
     }
   } catch (const ClockError& error) {
     fail(error);
   }
+}
+
+void Recorder::book_measured(const Destination& destination) {
+  destination.series->add_measured(read_on_device_.times(), read_on_host_.times());
+  if (destination.row_step) ledger_.cut_row(*destination.series, *destination.row_step);
+  // Work that was still queued when the first iteration began belongs to the startup.
+  if (destination.is_first) *startup_ += lead_at_its_start_;
 }
 
 void Recorder::fail(const ClockError& error) {

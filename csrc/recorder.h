@@ -6,13 +6,14 @@
 #include "clock.h"
 #include "ledger.h"
 #include "ring.h"
+#include "timeline.h"
 
 namespace cudatime {
 
 // Records marks, and cuts them into iterations once the device has passed them. It never waits.
 //
-// An iteration that lacks a mark, because the ring was full, a graph was being captured or the
-// clock has failed, is dropped whole: it reaches the host's totals only.
+// An iteration that lacks a phase's mark, because the ring was full, a graph was being captured or
+// the clock has failed, is dropped whole: only its host times are kept.
 //
 // Any thread may call it, one at a time; the bindings rely on the GIL for that.
 class Recorder {
@@ -20,13 +21,18 @@ class Recorder {
   using HostTime = std::function<Nanos()>;
 
   // Opens the clock. A failure there is reported by `poll`, like any later one.
-  Recorder(std::shared_ptr<Clock> clock, std::size_t capacity, HostTime now);
+  // `parents` has, for the whole iteration and each phase, the earlier column that it is part of.
+  Recorder(std::shared_ptr<Clock> clock, std::size_t capacity, const std::vector<Column>& parents,
+           HostTime now);
 
   // Ends the open iteration, if any, and starts the next in `phase`, with one mark.
   void begin(Column phase);
 
   // Moves the open iteration on to `phase`.
   void mark(Column phase);
+
+  // Says that the time since the last phase began belongs to `phase` after all.
+  void relabel(Column phase);
 
   // Counts the open iteration in `series`. One that is never counted leaves no trace.
   void count(const SeriesKey& series);
@@ -36,6 +42,16 @@ class Recorder {
 
   void end();
 
+  // A region takes any column after the phases'. It counts if it starts and ends in one iteration,
+  // and once if it is entered again from inside. A mark that it cannot place drops no iteration.
+  void enter_region(Column region);
+  void leave_region(Column region);
+  std::int64_t missed_regions() const { return missed_regions_; }
+
+  // Times a call on the host's clock alone, and books it to the phase that it ends in.
+  void enter_call(Payer payer);
+  void leave_call(Payer payer);
+
   // Reads the marks that the device has passed, and hands over the rows that they complete.
   // Throws ClockError, once, after the clock has failed.
   std::vector<Row> poll();
@@ -43,63 +59,85 @@ class Recorder {
   std::size_t pending() const { return ring_.size(); }
 
   // The device's times of the series' last measured iteration, unless the clock has failed since.
-  std::optional<Times> latest(const SeriesKey& series);
+  Times latest(const SeriesKey& series);
 
   // The host's times of the open iteration up to now.
   Times host_so_far() const;
 
   // For each phase, the lead at the last mark that began it and has been read.
-  const Times& leads() const { return leads_; }
+  const std::map<Column, Nanos>& leads() const { return leads_; }
+
+  // From the recorder's creation to now, and to the start of the first iteration.
+  Nanos age() const { return now_() - created_at_; }
+  std::optional<Nanos> startup() const { return startup_; }
 
   Ledger& ledger() { return ledger_; }
 
-  // Gives up the pending marks and frees the clock's resources.
+  // Drops the iterations that are still pending, and frees the clock's resources.
   void close() noexcept;
 
  private:
-  static constexpr Column kNoPhase = kColumns;
-
   // What becomes of an iteration when its last mark has been read.
   struct Destination {
     Series* series = nullptr;
     std::optional<std::int64_t> row_step;
+    bool is_first = false;
   };
 
   struct Mark {
     Nanos host;
-    Column phase;                     // The phase that starts here.
-    std::optional<Destination> ends;  // Set on a boundary between iterations.
+    Cut cut;
+    Column next_phase = kNoPhase;
+    std::optional<Destination> ends = std::nullopt;  // Set on a boundary between iterations.
   };
 
-  // An iteration in the making, on either clock.
-  struct Progress {
-    Times times;
-    Column phase = kNoPhase;
-    Nanos since = 0;
-
-    void enter(Column next, Nanos at);
+  struct OpenRegion {
+    int depth = 0;
+    bool has_mark = false;
   };
 
+  struct Call {
+    Payer payer;
+    Column phase;
+    Nanos length;
+  };
+
+  Column checked_phase(Column phase) const;
+  OpenRegion& open_region(Column region);
+  bool mark_region(Cut cut, bool on_device);
   void cross_boundary(Column phase);
+  void book_calls(Series* series);
   bool has_room(std::size_t marks);
   bool record(const Mark& mark);
   void read_finished_marks();
+  void book_measured(const Destination& destination);
   void fail(const ClockError& error);
 
   std::shared_ptr<Clock> clock_;  // Null once closed.
   std::optional<ClockError> unreported_failure_;
-  HostTime now_;
+  const HostTime now_;
+  const Nanos created_at_;
+  const Column first_region_;
   Ring<Mark> ring_;
   Ledger ledger_;
+  std::optional<Nanos> startup_;
+  std::int64_t missed_regions_ = 0;
 
   // The iteration that the host is in.
-  Progress host_;
+  Timeline open_;
+  Column phase_ = kNoPhase;
+  Nanos began_at_ = 0;
   Destination destination_;
   bool has_all_marks_ = false;
+  std::map<Column, OpenRegion> regions_;
+  CallStack call_stack_;
+  std::vector<Call> calls_;
 
-  // The iteration that the device was last seen in.
-  Progress device_;
-  Times leads_;
+  // The iteration that the device was last seen in, on each clock.
+  Timeline read_on_device_;
+  Timeline read_on_host_;
+  Nanos lead_at_its_start_ = 0;
+  std::map<Column, Nanos> leads_;
 };
 
 }  // namespace cudatime

@@ -30,8 +30,6 @@ class Ring {
     --size_;
   }
 
-  void clear() { size_ = 0; }
-
  private:
   std::vector<Item> items_;
   std::size_t front_ = 0;

@@ -1,31 +1,40 @@
 #pragma once
 
-#include <array>
-#include <bitset>
 #include <cstddef>
 #include <cstdint>
+#include <limits>
+#include <utility>
+#include <vector>
 
 namespace cudatime {
 
 // Whole nanoseconds, so that phases add up exactly however long the run.
 using Nanos = std::int64_t;
 
-// A column of `Times`. Python names the phases; the core only numbers them, from 1.
+// Python names the columns; the core only numbers them: the whole iteration, phases, then regions.
 using Column = std::size_t;
 inline constexpr Column kWholeIteration = 0;
-inline constexpr Column kColumns = 12;
+inline constexpr Column kNoPhase = std::numeric_limits<Column>::max();
 
-// One iteration on one clock.
-struct Times {
-  std::array<Nanos, kColumns> spent{};
-  std::bitset<kColumns> seen;
-
-  void add(Column phase, Nanos length) {
-    for (Column column : {phase, kWholeIteration}) {
-      spent[column] += length;
-      seen[column] = true;
+// One iteration on one clock. It holds only the columns that the iteration had.
+class Times {
+ public:
+  void add(Column column, Nanos length) {
+    for (auto& [known, spent] : entries_) {
+      if (known == column) {
+        spent += length;
+        return;
+      }
     }
+    entries_.emplace_back(column, length);
   }
+
+  void clear() { entries_.clear(); }
+  auto begin() const { return entries_.begin(); }
+  auto end() const { return entries_.end(); }
+
+ private:
+  std::vector<std::pair<Column, Nanos>> entries_;
 };
 
 }  // namespace cudatime

@@ -13,12 +13,11 @@ from pytorch_lightning.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader
 
-from lightning_cudatime import CudaIterationTimer
+from lightning_cudatime import CudaIterationTimer, region
 
 CONTEXT = 64
 WIDTH = 96
 BYTE_VALUES = 256
-TIMES = ("iter_time", "data_time", "transfer_time", "compute_time", "other_time")
 
 
 class ByteTransformer(pl.LightningModule):
@@ -33,7 +32,9 @@ class ByteTransformer(pl.LightningModule):
     def next_byte_loss(self, text: torch.Tensor) -> torch.Tensor:
         text = text.long()
         mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT, self.device)
-        hidden = self.blocks(self.embedding(text[:, :-1]) + self.positions, mask, is_causal=True)
+        hidden = self.embedding(text[:, :-1]) + self.positions
+        with region("blocks"):
+            hidden = self.blocks(hidden, mask, is_causal=True)
         return nn.functional.cross_entropy(self.head(hidden).mT, text[:, 1:])
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
@@ -58,24 +59,11 @@ def standard_library_loaders() -> tuple[DataLoader, DataLoader]:
     )
 
 
-def print_timings(trainer: pl.Trainer) -> None:
-    metrics = trainer.callback_metrics
-    clock = "GPU" if torch.cuda.is_available() else "host"
-    print(f"\nLast epoch, mean over {trainer.world_size} rank(s), {clock} clock")
-    print(f"{'':14}{'train':>12}{'validation':>12}")
-    for name in TIMES:
-        means = (metrics[f"{stage}/{name}_epoch"] * 1000 for stage in ("train", "validation"))
-        print(f"{name:14}" + "".join(f"{mean:9.2f} ms" for mean in means))
-    counts = (metrics[f"{stage}/iterations"] for stage in ("train", "validation"))
-    print(f"{'iterations':14}" + "".join(f"{count:12.0f}" for count in counts))
-    print(f"\nValidation loss {metrics['validation/loss']:.2f}. All rows: {trainer.logger.log_dir}")
-
-
 def main() -> None:
     pl.seed_everything(0, verbose=False)
     devices = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     trainer = pl.Trainer(
-        callbacks=[CudaIterationTimer()],
+        callbacks=[CudaIterationTimer(length_fn=lambda batch: len(batch) * CONTEXT)],
         accelerator="cuda" if torch.cuda.is_available() else "cpu",
         devices=devices,
         num_nodes=int(os.environ.get("WORLD_SIZE", "1")) // devices,
@@ -88,8 +76,6 @@ def main() -> None:
         enable_model_summary=False,
     )
     trainer.fit(ByteTransformer(), *standard_library_loaders())
-    if trainer.is_global_zero:
-        print_timings(trainer)
 
 
 if __name__ == "__main__":

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 from lightning_cudatime.namespaces import Callback
-from lightning_cudatime.options import Options, parse_reductions
+from lightning_cudatime.options import Options, parse_dirpath, parse_reductions
 from lightning_cudatime.phases import Loader, Stage
 from lightning_cudatime.run import Run
+from lightning_cudatime.summary import Summary
 from lightning_cudatime.timing import BatchCounts
 
 if TYPE_CHECKING:
@@ -20,17 +22,25 @@ class CudaIterationTimer(Callback):
     """Logs where each iteration's time goes, on the GPU's own clock and without waiting for it.
 
     Keys are ``{stage}/{name}``, in seconds: ``iter_time`` and its parts ``data_time``,
-    ``transfer_time``, ``augment_time``, ``compute_time`` and ``other_time``.
+    ``transfer_time``, ``augment_time``, ``compute_time``, ``sync_time`` and ``other_time``.
+    :meth:`summary` accounts for the whole run.
 
     Args:
         prog_bar: Show ``train/iter_time`` and ``train/data_time`` in the progress bar.
         on_step: Every ``log_every_n_steps``, log rank 0's means since the previous row.
         on_epoch: At each epoch's end, log figures that are reduced over all ranks.
-        reduce_fx: Which figures those are: any of ``"mean"``, ``"sum"``, ``"min"`` and ``"max"``.
+        reduce_fx: Which figures those are: any of ``"mean"``, ``"sum"``, ``"min"``, ``"max"``,
+            ``"p50"``, ``"p95"`` and ``"p99"``.
+        dirpath: The folder for ``summary.json``. By default each run gets its own inside the
+            logger's directory, and with no logger nothing is written.
+        print_summary: Print a table when the run ends.
+        batch_size_fn: Gives the number of samples in a batch. By default that is the first
+            dimension of its tensors, where they agree.
+        length_fn: Gives the number of tokens in a whole batch.
 
     Raises:
         TypeError: If an argument has the wrong type.
-        ValueError: If ``reduce_fx`` is empty or names an unknown reduction.
+        ValueError: If ``reduce_fx`` names an unknown reduction, or it or ``dirpath`` is empty.
 
     Example::
 
@@ -44,9 +54,39 @@ class CudaIterationTimer(Callback):
         on_epoch: bool = True,
         *,
         reduce_fx: str | Sequence[str] = ("mean", "sum"),
+        dirpath: str | Path | None = None,
+        print_summary: bool = True,
+        batch_size_fn: Callable[[Any], int] | None = None,
+        length_fn: Callable[[Any], int] | None = None,
     ) -> None:
-        self._options = Options(prog_bar, on_step, on_epoch, parse_reductions(reduce_fx))
+        self._options = Options(
+            prog_bar,
+            on_step,
+            on_epoch,
+            parse_reductions(reduce_fx),
+            parse_dirpath(dirpath),
+            print_summary,
+            batch_size_fn,
+            length_fn,
+        )
+        self._last_summary: Summary | None = None
         self._forget_runs()
+
+    def summary(self) -> Summary:
+        """Sums up the run that is under way, or else the last one. It runs no collective.
+
+        In mid-epoch, it has the other ranks' iterations up to the last epoch's end.
+
+        Raises:
+            RuntimeError: If no run has started in this process, or its summary has failed.
+        """
+        summary = [*self._runs.values()][-1].summary() if self._runs else self._last_summary
+        if summary is None:
+            raise RuntimeError(
+                "There is no summary. Either this timer has not run in this process (under "
+                "ddp_spawn, read summary.json in the run folder), or a warning has said why."
+            )
+        return summary
 
     def _forget_runs(self) -> None:
         self._runs: dict[Trainer, Run] = {}
@@ -62,22 +102,26 @@ class CudaIterationTimer(Callback):
         self._forget_runs()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._close_run(trainer)
+        self._close_run(trainer, prints=False)
+        self._last_summary = None
         batch_counts = self._batch_counts.setdefault(trainer, BatchCounts())
         self._runs[trainer] = Run(self, trainer, self._options, batch_counts)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._close_run(trainer)
+        if run := self._runs.get(trainer):
+            run.finish()
+        self._close_run(trainer, prints=True)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._close_run(trainer)  # Lightning calls no teardown after an exception.
+        # Lightning calls no teardown after this. A traceback should not have a table in its way.
+        self._close_run(trainer, prints=isinstance(exception, KeyboardInterrupt | SystemExit))
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._finish_batch(trainer, "train", None)
+        self._finish_batch(trainer, "train", None, batch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._finish_epoch(trainer, "train")
@@ -94,7 +138,7 @@ class CudaIterationTimer(Callback):
         batch_idx: int,
         dataloader_idx: Loader = None,
     ) -> None:
-        self._finish_batch(trainer, "validation", dataloader_idx)
+        self._finish_batch(trainer, "validation", dataloader_idx, batch)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._finish_epoch(trainer, "validation")
@@ -111,7 +155,7 @@ class CudaIterationTimer(Callback):
         batch_idx: int,
         dataloader_idx: Loader = None,
     ) -> None:
-        self._finish_batch(trainer, "test", dataloader_idx)
+        self._finish_batch(trainer, "test", dataloader_idx, batch)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._finish_epoch(trainer, "test")
@@ -128,7 +172,7 @@ class CudaIterationTimer(Callback):
         batch_idx: int,
         dataloader_idx: Loader = None,
     ) -> None:
-        self._finish_batch(trainer, "predict", dataloader_idx)
+        self._finish_batch(trainer, "predict", dataloader_idx, batch)
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._finish_epoch(trainer, "predict")
@@ -137,14 +181,14 @@ class CudaIterationTimer(Callback):
         if run := self._runs.get(trainer):
             run.start_evaluation(stage)
 
-    def _finish_batch(self, trainer: Trainer, stage: Stage, loader: Loader) -> None:
+    def _finish_batch(self, trainer: Trainer, stage: Stage, loader: Loader, batch: Any) -> None:
         if run := self._runs.get(trainer):
-            run.finish_batch(stage, loader)
+            run.finish_batch(stage, loader, batch)
 
     def _finish_epoch(self, trainer: Trainer, stage: Stage) -> None:
         if run := self._runs.get(trainer):
             run.finish_epoch(stage)
 
-    def _close_run(self, trainer: Trainer) -> None:
+    def _close_run(self, trainer: Trainer, *, prints: bool) -> None:
         if run := self._runs.pop(trainer, None):
-            run.close()
+            self._last_summary = run.close(prints=prints)

@@ -1,13 +1,16 @@
 """Chooses the clock for a device."""
 
+import logging
 from dataclasses import dataclass
 
 import torch
 
 from lightning_cudatime import _core, probes
+from lightning_cudatime.failures import warn
+from lightning_cudatime.phases import PARENTS
 
-# About 800 iterations of head start, at five marks each.
-RING_CAPACITY = 4096
+# Over 1,000 iterations of head start, at seven marks each.
+RING_CAPACITY = 8192
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Timebase:
 
 
 def open_host_timebase() -> Timebase:
-    return Timebase(_core.Recorder(_core.HostClock(), RING_CAPACITY), is_cuda=False)
+    return Timebase(_core.Recorder(_core.HostClock(), RING_CAPACITY, PARENTS), is_cuda=False)
 
 
 def open_timebase(device: torch.device) -> Timebase:
@@ -26,4 +29,14 @@ def open_timebase(device: torch.device) -> Timebase:
         return open_host_timebase()
     index = torch.cuda.current_device() if device.index is None else device.index
     clock = _core.CudaClock(index, probes.current_stream_getter(index))
-    return Timebase(_core.Recorder(clock, RING_CAPACITY), is_cuda=True)
+    return Timebase(_core.Recorder(clock, RING_CAPACITY, PARENTS), is_cuda=True)
+
+
+def announce_host_clock(device: torch.device, log: logging.Logger) -> None:
+    if device.type == "cpu":
+        log.info("CudaIterationTimer: training on the CPU, so all times are the host clock's.")
+    else:
+        warn(
+            f"{device} is not an NVIDIA GPU, so all times are the host clock's. Work that is "
+            "queued on the device shows up in whichever phase next waits for it."
+        )

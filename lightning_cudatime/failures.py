@@ -37,11 +37,26 @@ class Fuse:
             try:
                 return work(*args, **kwargs)
             except Exception as error:  # noqa: BLE001
-                self.blown = True
-                warn(
-                    f"{self._part} failed on rank {self._rank} and is off for the rest of this "
-                    f"run. Training goes on. The cause: {type(error).__name__}: {error}"
-                )
+                self._blow(error)
                 return None
 
         return protected
+
+    def protect_listener(self, listener: Callable[[], object]) -> Callable[[], None]:
+        """`protect` at half the cost, for an iteration's dozen calls without arguments."""
+
+        def protected() -> None:
+            if not self.blown:
+                try:
+                    listener()
+                except Exception as error:  # noqa: BLE001
+                    self._blow(error)
+
+        return protected
+
+    def _blow(self, error: Exception) -> None:
+        self.blown = True
+        warn(
+            f"{self._part} failed on rank {self._rank} and is off for the rest of this run. "
+            f"Training goes on. The cause: {type(error).__name__}: {error}"
+        )

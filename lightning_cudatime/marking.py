@@ -3,11 +3,19 @@
 import sys
 
 from lightning_cudatime._core import Recorder
-from lightning_cudatime.phases import Loader, Phase, Stage
-
-# Constants of the module, because on Python 3.11 each look at an Enum's member costs a call.
-_DATA, _TRANSFER, _AUGMENT = Phase.DATA, Phase.TRANSFER, Phase.AUGMENT
-_COMPUTE, _OTHER = Phase.COMPUTE, Phase.OTHER
+from lightning_cudatime.phases import (
+    AUGMENT,
+    BUFFER_SYNC,
+    COMPUTE,
+    DATA,
+    LOADER_START,
+    OTHER,
+    STEP_SYNC,
+    TRANSFER,
+    Loader,
+    Stage,
+)
+from lightning_cudatime.step_marking import StepMarker
 
 # Where the loop is.
 _NO_LOOP = 0
@@ -31,16 +39,22 @@ class Marker:
         self._recorder = recorder
         self._at = _NO_LOOP
         self._augments = False
-        # Whether a fetch from inside this iteration's step gave a batch. None if there was none.
-        self._step_got_batch: bool | None = None
         self._stage: Stage | None = None
+        self._fetch_phase = DATA
+        self.step = StepMarker(recorder)
+        # How many batches this iteration's step has fetched itself. None if it has not tried.
+        self._fetched_in_step: int | None = None
+        self.batches_in_iteration = 0  # Known once the batch has finished.
 
     def enter_loop(self, stage: Stage, *, augments: bool) -> None:
         self._recorder.end()
         self._stage, self._augments, self._at = stage, augments, _NO_ITERATION
 
     def leave_loop(self) -> None:
+        if self._at == _BEFORE_STEP and self._stage == "train":
+            self._recorder.count(("train", None))  # on_train_batch_start has returned -1.
         self._recorder.end()
+        self.step.stop()
         self._stage, self._at = None, _NO_LOOP
 
     def end_iteration(self) -> None:
@@ -48,69 +62,91 @@ class Marker:
             self._recorder.end()
             self._at = _NO_ITERATION
 
+    def start_loader(self) -> None:
+        """Up to its first batch, since workers start in the background and delay that fetch."""
+        self._fetch_phase = LOADER_START
+
+    def start_loader_in_fetch(self) -> None:
+        self.start_loader()
+        self._recorder.relabel(LOADER_START)
+
     def start_broadcast(self) -> None:
-        self._await_batch(_OTHER)
+        self._await_batch(STEP_SYNC)
 
     def start_fetch(self) -> None:
         if self._at == _IN_STEP:  # The step takes `dataloader_iter`.
-            self._recorder.mark(_DATA)
+            self._recorder.mark(self._fetch_phase)
         else:
-            self._await_batch(_DATA)
+            self._await_batch(self._fetch_phase)
 
     def stop_fetch(self) -> None:
         if self._at == _IN_STEP:
-            self._recorder.mark(_COMPUTE)
+            self.resume_step()
             # Lightning stops the action in a `finally`, so the loader's end is still in flight.
-            self._step_got_batch = self._step_got_batch or sys.exc_info()[0] is not StopIteration
+            got_batch = sys.exc_info()[0] is not StopIteration
+            self._fetched_in_step = (self._fetched_in_step or 0) + got_batch
+            self._fetch_phase = DATA
 
     def start_transfer(self) -> None:
         if self._at == _AWAITING_BATCH:
-            self._recorder.mark(_TRANSFER)
+            self._recorder.mark(TRANSFER)
             self._at = _IN_TRANSFER
-            if self._stage == "train":  # No batch end follows if on_train_batch_start returns -1.
-                self._recorder.count(("train", None))
 
     def start_augment(self) -> None:
         if self._augments and self._at == _IN_TRANSFER:
-            self._recorder.mark(_AUGMENT)
+            self._recorder.mark(AUGMENT)
 
     def stop_transfer(self) -> None:
         if self._at == _IN_TRANSFER:
-            self._recorder.mark(_OTHER)
+            self._recorder.mark(OTHER)
             self._at = _BEFORE_STEP
 
     def start_batch_hook(self) -> None:
         # With `dataloader_iter`, this is the first that is seen of an iteration.
         if self._at not in (_BEFORE_STEP, _NO_LOOP):
-            self._await_batch(_OTHER)
+            self._await_batch(OTHER)
             self._at = _BEFORE_STEP
 
     def start_step(self) -> None:
         if self._at == _BEFORE_STEP:
-            self._recorder.mark(_COMPUTE)
             self._at = _IN_STEP
+            if self._stage == "train":
+                self.step.start()
+            else:
+                self._recorder.mark(COMPUTE)
+
+    def start_buffer_broadcast(self) -> None:
+        if self._at == _IN_STEP:
+            self._recorder.mark(BUFFER_SYNC)
+
+    def resume_step(self) -> None:
+        if self._at == _IN_STEP:
+            self._recorder.mark(self.step.phase or COMPUTE)
 
     def stop_step(self) -> None:
         if self._at == _IN_STEP:
-            self._recorder.mark(_OTHER)
+            self.step.stop()
+            self._recorder.mark(OTHER)
             self._at = _AFTER_STEP
 
     def finish_batch(self, loader: Loader = None) -> bool:
         """Counts the open iteration, and says whether it is one. It stays open until the next."""
         if self._stage is None:
+            self.batches_in_iteration = 0
             return False
         if self._at not in (_BEFORE_STEP, _AFTER_STEP):
             raise UnheardBatchError(self._stage)
-        self._at = _AFTER_STEP
-        if self._step_got_batch is False:
+        self._at, self._fetch_phase = _AFTER_STEP, DATA
+        self.batches_in_iteration = 1 if self._fetched_in_step is None else self._fetched_in_step
+        if self.batches_in_iteration == 0:
             return False
         self._recorder.count((self._stage, loader))
         return True
 
-    def _await_batch(self, phase: Phase) -> None:
+    def _await_batch(self, phase: int) -> None:
         # A loader without a length fetches twice before its first batch.
         if self._at == _AWAITING_BATCH:
             self._recorder.mark(phase)
         elif self._at != _NO_LOOP:
             self._recorder.begin(phase)
-            self._at, self._step_got_batch = _AWAITING_BATCH, None
+            self._at, self._fetched_in_step = _AWAITING_BATCH, None

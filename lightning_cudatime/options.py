@@ -1,10 +1,13 @@
 """The timer's arguments, checked."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Final
+from typing import Any, Final
 
-REDUCTIONS: Final = ("mean", "sum", "min", "max")
+REDUCTIONS: Final = ("mean", "sum", "min", "max", "p50", "p95", "p99")
+
+BatchMeasure = Callable[[Any], int]
 
 
 @dataclass(frozen=True)
@@ -13,11 +16,18 @@ class Options:
     on_step: bool
     on_epoch: bool
     reductions: tuple[str, ...]
+    dirpath: str | None
+    print_summary: bool
+    batch_size_fn: BatchMeasure | None
+    length_fn: BatchMeasure | None
 
     def __post_init__(self) -> None:
-        for name in ("prog_bar", "on_step", "on_epoch"):
+        for name in ("prog_bar", "on_step", "on_epoch", "print_summary"):
             if not isinstance(value := getattr(self, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}.")
+        for name in ("batch_size_fn", "length_fn"):
+            if (value := getattr(self, name)) is not None and not callable(value):
+                raise TypeError(f"{name} must be a function of the batch, or None, not {value!r}.")
 
     def mean_suffix(self, level: str) -> str:
         """As in Lightning, `_step` and `_epoch` appear only where both levels are logged."""
@@ -35,3 +45,13 @@ def parse_reductions(reduce_fx: object) -> tuple[str, ...]:
         if name not in REDUCTIONS:
             raise ValueError(f"{expected}, not {name!r}.")
     return tuple(dict.fromkeys(names))
+
+
+def parse_dirpath(dirpath: object) -> str | None:
+    if dirpath is None:
+        return None
+    if not isinstance(dirpath, str | os.PathLike):
+        raise TypeError(f"dirpath must be a path, or None, not {dirpath!r}.")
+    if not dirpath:
+        raise ValueError("dirpath must not be empty. For the current folder, pass '.'.")
+    return os.fsdecode(dirpath)

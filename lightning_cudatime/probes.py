@@ -9,15 +9,20 @@ an override.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from enum import Enum, auto
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache, partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
+from lightning_cudatime.failures import Fuse
 from lightning_cudatime.namespaces import package_of
-from lightning_cudatime.taps import ActionTap, CallTap, Listener, ProfileBypass, Tap
+from lightning_cudatime.phases import Stage
+from lightning_cudatime.summary import Payer
+from lightning_cudatime.taps import ActionTap, CallTap, ProfileBypass, Tap, Watch
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -31,13 +36,22 @@ class Activity(Enum):
     VALIDATION_IN_FIT = auto()  # With the start of its loaders, which no hook precedes
     BROADCAST = auto()  # Of the SIGTERM flag, before each training fetch under DDP
     FETCH = auto()
+    NEXT_LOADER = auto()  # Its start, inside the fetch that has found the one before empty
     TRANSFER = auto()  # transfer_batch_to_device and on_after_batch_transfer
     AUGMENT = auto()
-    BATCH_START_HOOK = auto()  # Each callback's
+    BATCH_START_HOOK = auto()  # Each callback's, as with all hooks below
     STEP = auto()
-    TRAIN_BATCH_END_HOOK = auto()  # Each callback's
+    TRAINING_STEP_METHOD = auto()  # Once for each run of an automatic optimizer's closure
+    BUFFER_BROADCAST = auto()
+    BEFORE_BACKWARD_HOOK = auto()
+    AFTER_BACKWARD_HOOK = auto()
+    MANUAL_BACKWARD = auto()
+    MANUAL_OPTIMIZER_STEP = auto()
+    MANUAL_CLOSURE = auto()  # With the hooks before the update
+    BEFORE_OPTIMIZER_STEP_HOOK = auto()
+    TRAIN_BATCH_END_HOOK = auto()
     LAST_TRAIN_BATCH_END_HOOK = auto()  # The module's, after which Lightning writes its row
-    EVALUATION_END_HOOK = auto()  # Each callback's
+    EVALUATION_END_HOOK = auto()
 
 
 _ACTIONS = {
@@ -48,44 +62,138 @@ _ACTIONS = {
     Activity.AUGMENT: r"\[Lightning(Data)?Module\].*\.on_after_batch_transfer",
     Activity.BATCH_START_HOOK: r"\[Callback\].*\.on_(train|validation|test|predict)_batch_start",
     Activity.STEP: r"run_training_batch|\[Strategy\].*\.(validation|test|predict)_step",
+    Activity.TRAINING_STEP_METHOD: r"\[Strategy\].*\.training_step",
+    Activity.BEFORE_BACKWARD_HOOK: r"\[Callback\].*\.on_before_backward",
+    Activity.AFTER_BACKWARD_HOOK: r"\[Callback\].*\.on_after_backward",
+    Activity.MANUAL_OPTIMIZER_STEP: r"optimizer_step",
+    Activity.BEFORE_OPTIMIZER_STEP_HOOK: r"\[Callback\].*\.on_before_optimizer_step",
     Activity.TRAIN_BATCH_END_HOOK: r"\[Callback\].*\.on_train_batch_end",
     Activity.LAST_TRAIN_BATCH_END_HOOK: r"\[LightningModule\].*\.on_train_batch_end",
     Activity.EVALUATION_END_HOOK: r"\[Callback\].*\.on_(validation|test|predict)_epoch_end",
 }
 
-Listeners = Mapping[Activity, Listener]
+_HOOK_ACTION = re.compile(r"\[(Callback|LightningModule|LightningDataModule)\](.*)\.(\w+)", re.S)
+# These are the work of a phase, and no overhead on top of it.
+_PHASE_HOOK = re.compile(r".*batch_transfer|transfer_batch_to_device|optimizer_.*|.*_clipping")
+
+# Users may make up action names without end.
+_MOST_CACHED_ACTIONS = 4096
 
 
-def tap_trainer(trainer: Trainer, on_start: Listeners, on_stop: Listeners) -> Iterator[Tap]:
-    """Yields each tap as it is installed, so that the caller can remove them after any failure."""
+class MakeWatch(Protocol):
+    def __call__(
+        self, activity: Activity | None = None, payer: Payer | None = None, name: str = ""
+    ) -> Watch: ...
+
+
+# Each `tap_*` yields a tap as it is installed, so that the caller can remove all after any failure.
+
+
+def tap_trainer(trainer: Trainer, watch: MakeWatch, fuse: Fuse) -> Iterator[Tap]:
+    @lru_cache(_MOST_CACHED_ACTIONS)
+    def watch_for(action: str) -> Watch:
+        payer = fuse.run(_payer_of, trainer, str(action))
+        return watch(_activity_of(str(action)), payer, action)
+
     profiler = trainer.profiler  # type: ignore[attr-defined]
     does_nothing = type(profiler) is package_of(trainer).profilers.PassThroughProfiler and not (
         vars(profiler).keys() & {"start", "stop", "profile"}
     )
-    yield ActionTap(profiler, "start", partial(_listener_for, on_start))
-    yield ActionTap(profiler, "stop", partial(_listener_for, on_stop))
+    yield ActionTap(profiler, "start", watch_for)
+    yield ActionTap(profiler, "stop", watch_for)
     if does_nothing:
-        yield ProfileBypass(profiler, lambda action: _activity_of(action) is not None)
-
-    def tap(owner: object, method: str, activity: Activity) -> Tap:
-        return CallTap(owner, method, on_start.get(activity), on_stop.get(activity))
+        yield ProfileBypass(profiler, watch_for)
 
     loop = trainer.fit_loop.epoch_loop
-    yield tap(loop.val_loop, "run", Activity.VALIDATION_IN_FIT)
+    yield CallTap(loop.val_loop, "run", watch(Activity.VALIDATION_IN_FIT))
     if hasattr(loop, "_broadcast_sigterm_tensor"):  # Since Lightning 2.5.2
-        yield tap(loop, "_broadcast_sigterm_tensor", Activity.BROADCAST)
+        yield CallTap(loop, "_broadcast_sigterm_tensor", watch(Activity.BROADCAST))
+
+    for owner, methods, payer in _calls_without_action(trainer):
+        for method in methods:
+            yield CallTap(owner, method, watch(payer=payer))
+
+
+def tap_step(trainer: Trainer, watch: MakeWatch) -> Iterator[Tap]:
+    """For what exists only once the strategy is set up."""
+    if model := ddp_model(trainer):
+        yield CallTap(model, "_sync_buffers", watch(Activity.BUFFER_BROADCAST))
+    if not trainer.lightning_module.automatic_optimization:
+        # A compiled step holds these calls, and can swallow the profiler's. Both end in a graph
+        # break, so their taps do run, provided that they are not compiled in turn.
+        import_module("torch._dynamo.eval_frame").skip_code(CallTap.call.__code__)
+        yield CallTap(trainer.precision_plugin, "backward", watch(Activity.MANUAL_BACKWARD))
+        yield CallTap(trainer.precision_plugin, "_wrap_closure", watch(Activity.MANUAL_CLOSURE))
+
+
+def tap_evaluation_loaders(trainer: Trainer, watch: MakeWatch) -> Iterator[Tap]:
+    """For one epoch: Lightning makes a new iterator for each."""
+    iterator = trainer._active_loop._combined_loader._iterator  # type: ignore[union-attr]
+    if hasattr(iterator, "_load_current_iterator"):  # The loaders run one after the other.
+        next_loader = watch(Activity.NEXT_LOADER)
+
+        def unless_past_the_last() -> None:
+            if iterator._iterator_idx < len(iterator.iterables):  # type: ignore[union-attr]
+                next_loader.__enter__()
+
+        yield CallTap(iterator, "_load_current_iterator", Watch([unless_past_the_last], []))
+
+
+def _calls_without_action(trainer: Trainer) -> Iterator[tuple[object, list[str], Payer]]:
+    evaluation_loops: list[tuple[Stage, object]] = [
+        ("validation", trainer.fit_loop.epoch_loop.val_loop),
+        ("validation", trainer.validate_loop),
+        ("test", trainer.test_loop),
+        ("predict", trainer.predict_loop),
+    ]
+    for stage, loop in evaluation_loops:
+        yield loop, ["setup_data", "reset"], Payer("loader_start", stage)
+    yield trainer.fit_loop, ["setup_data"], Payer("loader_start", "train")
+    yield trainer, ["_run_sanity_check"], Payer("sanity_check", "sanity check")
+    # Where Lightning gathers what `self.log` was given, and reads it from the device.
+    yield trainer._logger_connector, ["on_batch_end", "log_metrics"], Payer("logger", "self.log")
+    for logger in trainer.loggers:
+        yield logger, ["log_metrics", "save"], Payer("logger", type(logger).__name__)
 
 
 def _activity_of(action: str) -> Activity | None:
     for activity, pattern in _ACTIONS.items():
-        if re.fullmatch(pattern, str(action), re.DOTALL):
+        if re.fullmatch(pattern, action, re.DOTALL):
             return activity
     return None
 
 
-def _listener_for(listeners: Listeners, action: str) -> Listener | None:
-    activity = _activity_of(action)
-    return listeners.get(activity) if activity else None
+def _payer_of(trainer: Trainer, action: str) -> Payer | None:
+    if action == "save_checkpoint":
+        return Payer("checkpoint", action)
+    if not (match := _HOOK_ACTION.fullmatch(action)):
+        return None
+    kind, owner, hook = match.groups()
+    if kind == "Callback":
+        return _callback_payer(trainer, owner, hook)
+    if _PHASE_HOOK.fullmatch(hook) or (hook.startswith("on_") and not overrides(trainer, hook)):
+        return None
+    return Payer("module", f"{owner}.{hook}")
+
+
+def _callback_payer(trainer: Trainer, state_key: str, hook: str) -> Payer | None:
+    package = package_of(trainer)
+    for callback in trainer.callbacks:  # type: ignore[attr-defined]
+        if callback.state_key == state_key and _replaces(callback, package.Callback, hook):
+            name = type(callback).__name__
+            if isinstance(callback, package.callbacks.ProgressBar):
+                return Payer("progress_bar", name)
+            if isinstance(callback, package.callbacks.Checkpoint):
+                return Payer("checkpoint", name)
+            return Payer("callback", name)
+    return None
+
+
+def _replaces(owner: object, base: type, hook: str) -> bool:
+    """Unlike Lightning's `is_overridden`, this does not raise on a hook that is no function."""
+    if (method := getattr(owner, hook, None)) is None:
+        return False
+    return not hasattr(base, hook) or getattr(method, "__func__", None) is not getattr(base, hook)
 
 
 def _data_hook_owners(trainer: Trainer) -> list[Any]:
@@ -97,9 +205,55 @@ def has_callback(trainer: Trainer, callback: object) -> bool:
     return any(each is callback for each in trainer.callbacks)  # type: ignore[attr-defined]
 
 
-def overrides_augment(trainer: Trainer) -> bool:
-    is_overridden = package_of(trainer).utilities.model_helpers.is_overridden
-    return any(is_overridden("on_after_batch_transfer", it) for it in _data_hook_owners(trainer))
+def overrides(trainer: Trainer, hook: str) -> bool:
+    """Whether the module or the datamodule does."""
+    base = package_of(trainer).LightningModule
+    return any(_replaces(owner, base, hook) for owner in _data_hook_owners(trainer))
+
+
+def ddp_model(trainer: Trainer) -> DistributedDataParallel | None:
+    """The wrapper that trains in step with other ranks, if there is one."""
+    model = trainer.model
+    return model if isinstance(model, DistributedDataParallel) and trainer.world_size > 1 else None
+
+
+def hider_of_waits(trainer: Trainer) -> str | None:
+    """Names what makes ranks wait for each other where no tap is, as sharded weights do."""
+    if trainer.world_size == 1:
+        return None
+    strategy, strategies = trainer.strategy, package_of(trainer).strategies
+    if (
+        not isinstance(strategy, strategies.DDPStrategy)
+        or isinstance(strategy, strategies.DeepSpeedStrategy)
+        or (trainer.state.fn == "fit" and ddp_model(trainer) is None)
+    ):
+        return type(strategy).__name__
+    layers = trainer.lightning_module.modules()
+    if trainer.state.fn == "fit" and any(isinstance(it, torch.nn.SyncBatchNorm) for it in layers):
+        return "SyncBatchNorm"
+    return None
+
+
+def stop_progress_bar(trainer: Trainer) -> None:
+    """Until its own teardown, which comes last, the Rich bar redraws itself below all output."""
+    if stop := getattr(trainer.progress_bar_callback, "_stop_progress", None):
+        stop()
+
+
+def logger_directory(trainer: Trainer) -> str | None:
+    """Not `trainer.log_dir`, which is a broadcast and names a directory even with no logger."""
+    logger, loggers = trainer.logger, package_of(trainer).loggers
+    if logger is None:
+        return None
+    has_own = isinstance(logger, loggers.TensorBoardLogger | loggers.CSVLogger)
+    return logger.log_dir if has_own else logger.save_dir
+
+
+def peak_flops(trainer: Trainer) -> int | None:
+    """One device's FLOP/s at the trainer's precision, as `ThroughputMonitor` has it."""
+    monitor = import_module(f"{package_of(trainer).__name__}.callbacks.throughput_monitor")
+    dtype = monitor._plugin_to_compute_dtype(trainer.precision_plugin)
+    return monitor.get_available_flops(trainer.strategy.root_device, dtype)  # type: ignore[no-any-return]
 
 
 def allows_empty_loaders(trainer: Trainer) -> bool:
@@ -158,3 +312,8 @@ def current_stream_getter(device_index: int) -> Callable[[], int]:
         torch.cuda.init()  # type: ignore[no-untyped-call]
         return partial(raw_stream, device_index)
     return lambda: torch.cuda.current_stream(device_index).cuda_stream
+
+
+def is_in_backward() -> bool:
+    """Whether autograd is running this thread, as it does with one for each GPU."""
+    return torch._C._current_graph_task_id() != -1

@@ -6,7 +6,9 @@ value that arrives late on the wrong step.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from time import monotonic
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,19 +16,40 @@ import torch
 from lightning_cudatime import _core, probes
 from lightning_cudatime.failures import Fuse
 from lightning_cudatime.options import Options
-from lightning_cudatime.phases import HEADLINE, NAMES, SECONDS_PER_NANOSECOND, Loader, Stage, key
-from lightning_cudatime.statistics import Figures, LoaderEpoch
+from lightning_cudatime.phases import (
+    HEADLINE,
+    NAMES,
+    SECONDS_PER_NANOSECOND,
+    Loader,
+    Stage,
+    is_logged,
+    key,
+)
+from lightning_cudatime.statistics import Series, Statistic, Tally, iterations_in
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
     from pytorch_lightning.loggers import Logger
 
-_CPU = torch.device("cpu")
+_SCALARS_IN_A_BLOCK = 128
+# `save` can cost as much as a short step. Lightning saves too, with its rows and at the end.
+_SECONDS_BETWEEN_SAVES = 1.0
 
 
 def _tensor(value: float) -> torch.Tensor:
-    # A new one each time, since EarlyStopping keeps a view. On the CPU, or it would stall the GPU.
-    return torch.scalar_tensor(value, dtype=torch.float64, device=_CPU)
+    # On the CPU, or it would stall the GPU.
+    return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+
+
+def _blank_scalars() -> Iterator[tuple[torch.Tensor, array[float], int]]:
+    """Tensors without end, each with the array and index at which its value is set.
+
+    Made in blocks, they cost a fifth. None is used twice, since EarlyStopping keeps a view.
+    """
+    while True:
+        block = array("d", [0.0] * _SCALARS_IN_A_BLOCK)
+        for index, scalar in enumerate(torch.frombuffer(block, dtype=torch.float64).unbind()):
+            yield scalar, block, index
 
 
 def _tensors(values: Mapping[str, float]) -> dict[str, torch.Tensor]:
@@ -34,14 +57,17 @@ def _tensors(values: Mapping[str, float]) -> dict[str, torch.Tensor]:
 
 
 class Publisher:
-    def __init__(self, trainer: Trainer, options: Options) -> None:
+    def __init__(self, trainer: Trainer, options: Options, column_names: Sequence[str]) -> None:
         self._trainer = trainer
         self._options = options
+        self._column_names = column_names
         self._step_suffix = options.mean_suffix("step")
         self._live_keys = [
             (column, key("train", NAMES[column]), key("train", NAMES[column] + self._step_suffix))
             for column in HEADLINE
         ]
+        self._scalars = _blank_scalars()
+        self._next_save = monotonic()
         self._logger_fuses: dict[int, Fuse] = {}
 
     def show_live(self, times: Mapping[int, int], *, from_run_clock: bool) -> None:
@@ -49,8 +75,9 @@ class Publisher:
         monitors = probes.callback_metrics(self._trainer)
         bar = probes.progress_bar_metrics(self._trainer)
         for column, bare_key, step_key in self._live_keys:
-            seconds = times.get(column, 0) * SECONDS_PER_NANOSECOND
-            monitors[bare_key] = monitors[step_key] = _tensor(seconds)
+            scalar, block, index = next(self._scalars)
+            block[index] = seconds = times.get(column, 0) * SECONDS_PER_NANOSECOND
+            monitors[bare_key] = monitors[step_key] = scalar
             if from_run_clock and self._options.prog_bar:
                 bar[step_key] = seconds
             else:
@@ -58,50 +85,55 @@ class Publisher:
 
     def write_row(self, row: _core.Row) -> None:
         stage, loader = row.series
-        scale = SECONDS_PER_NANOSECOND / row.device.count
+        scale = SECONDS_PER_NANOSECOND / row.count
         means = {
-            key(stage, NAMES[column] + self._step_suffix, loader): total * scale
-            for column, total in row.device.sum.items()
+            key(stage, name + self._step_suffix, loader): total * scale
+            for column, total in sorted(row.sum.items())
+            if is_logged(name := self._column_names[column], "mean")
         }
         if stage == "train":  # As Lightning does. Rows are all written before their epoch is over.
             means["epoch"] = self._trainer.current_epoch
         self._write(means, row.step)
 
-    def log_epoch(self, stage: Stage, epochs: Mapping[Loader, LoaderEpoch]) -> None:
+    def log_epoch(self, stage: Stage, epoch: Tally) -> None:
         """Logs figures that are already reduced. Call it from an epoch-end hook, on every rank."""
-        for loader, epoch in epochs.items():
-            values = self._named(stage, loader, epoch.device)
-            values[key(stage, "iterations", loader)] = epoch.device.count
-            values[key(stage, "dropped", loader)] = epoch.dropped
+        for (_, loader), series in epoch.by_series().items():
+            values = self._named(stage, loader, series.device)
+            values[key(stage, "iterations", loader)] = iterations_in(series.device)
+            values[key(stage, "dropped", loader)] = iterations_in(series.dropped)
             if stage == "predict":  # self.log raises there.
                 self._write(values, probes.logger_step(self._trainer))
                 continue
-            self._feed_monitors(stage, loader, epoch, values)
+            self._feed_monitors(stage, loader, series, values)
             if loader is None:
                 self._log(stage, values)
             else:
                 probes.loader_result(self._trainer, loader).update(_tensors(values))
 
-    def _named(self, stage: Stage, loader: Loader, figures: Figures) -> dict[str, float]:
+    def _named(
+        self, stage: Stage, loader: Loader, times: Mapping[str, Statistic]
+    ) -> dict[str, float]:
         suffixes = {
             name: self._options.mean_suffix("epoch") if name == "mean" else f"_{name}"
             for name in self._options.reductions
         }
         return {
-            key(stage, NAMES[column] + suffix, loader): seconds
-            for reduction, suffix in suffixes.items()
-            for column, seconds in figures.seconds[reduction].items()
+            key(stage, name + suffixes[reduction], loader): seconds
+            for name, statistic in times.items()
+            for reduction, seconds in statistic.reduced(iterations_in(times)).items()
+            if reduction in suffixes and is_logged(name, reduction)
         }
 
     def _feed_monitors(
-        self, stage: Stage, loader: Loader, epoch: LoaderEpoch, logged: Mapping[str, float]
+        self, stage: Stage, loader: Loader, series: Series, logged: Mapping[str, float]
     ) -> None:
-        values, figures = dict(logged), epoch.device
-        if not figures.count:  # A monitor raises on a missing key, so host times stand in.
-            figures = epoch.host
-            values |= self._named(stage, loader, figures)
-        for column, mean in figures.seconds["mean"].items():
-            values[key(stage, NAMES[column], loader)] = mean
+        values, times = dict(logged), series.device
+        if not times:  # A monitor raises on a missing key, so host times stand in.
+            times = series.dropped
+            values |= self._named(stage, loader, times)
+        for name, statistic in times.items():
+            if is_logged(name, "mean"):
+                values[key(stage, name, loader)] = statistic.mean(iterations_in(times))
         probes.callback_metrics(self._trainer).update(_tensors(values))
 
     def _log(self, stage: Stage, values: Mapping[str, float]) -> None:
@@ -116,6 +148,7 @@ class Publisher:
                 on_step=False,
                 on_epoch=True,
                 batch_size=1,
+                add_dataloader_idx=False,
                 # Together these say "already reduced": no second collective, and no warning.
                 sync_dist=True,
                 rank_zero_only=True,
@@ -124,12 +157,15 @@ class Publisher:
     def _write(self, values: dict[str, float], step: int) -> None:
         if not self._trainer.is_global_zero:
             return
+        if saves := monotonic() >= self._next_save:
+            self._next_save = monotonic() + _SECONDS_BETWEEN_SAVES
         for logger in self._trainer.loggers:
             if id(logger) not in self._logger_fuses:
                 self._logger_fuses[id(logger)] = Fuse(f"writing to {type(logger).__name__}", rank=0)
-            self._logger_fuses[id(logger)].run(_write_to, logger, values, step)
+            self._logger_fuses[id(logger)].run(_write_to, logger, values, step, saves)
 
 
-def _write_to(logger: Logger, values: dict[str, float], step: int) -> None:
+def _write_to(logger: Logger, values: dict[str, float], step: int, saves: bool) -> None:
     logger.log_metrics(dict(values), step=step)
-    logger.save()
+    if saves:
+        logger.save()

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import logging
+from typing import TYPE_CHECKING, Any
 
-from lightning_cudatime import _core, clocks, distributed, probes
+from lightning_cudatime import clocks, distributed, probes
+from lightning_cudatime.books import Books
 from lightning_cudatime.failures import Fuse, warn
+from lightning_cudatime.namespaces import package_of
 from lightning_cudatime.options import Options
 from lightning_cudatime.phases import Loader, Stage
 from lightning_cudatime.publishing import Publisher
+from lightning_cudatime.regions import Regions
+from lightning_cudatime.run_folder import RunFolder, new_dirpath
 from lightning_cudatime.stand_in import StandIn
-from lightning_cudatime.statistics import EpochTable, LoaderEpoch
+from lightning_cudatime.summary import Payer, Summary
+from lightning_cudatime.table import print_summary
 from lightning_cudatime.timing import BatchCounts, RankTiming
 
 if TYPE_CHECKING:
@@ -25,28 +31,40 @@ class Run:
     ) -> None:
         self._trainer = trainer
         self._options = options
-        self._publisher = Publisher(trainer, options)
-        self._timing_fuse = Fuse("timing", trainer.global_rank)
-        self._reduction_fuse = Fuse("the reduction over ranks", trainer.global_rank)
-        self._logging_fuse = Fuse("logging", trainer.global_rank)
+        rank, device = trainer.global_rank, trainer.strategy.root_device
+        self._timing_fuse = Fuse("timing", rank)
+        self._statistics_fuse = Fuse("keeping statistics", rank)
+        self._reduction_fuse = Fuse("the reduction over ranks", rank)
+        self._logging_fuse = Fuse("logging", rank)
+        self._summary_fuse = Fuse("the summary", rank)
+        self._writing_fuse = Fuse("writing summary.json", rank)
         self._warned_of_own_figures = False
 
-        timebase = self._timing_fuse.run(clocks.open_timebase, trainer.strategy.root_device)
+        timebase = self._timing_fuse.run(clocks.open_timebase, device)
+        if timebase and not timebase.is_cuda and trainer.is_global_zero:
+            clocks.announce_host_clock(device, logging.getLogger(package_of(trainer).__name__))
         timebase = timebase or clocks.open_host_timebase()
         self._recorder = timebase.recorder
+        self._regions = Regions(self._recorder, rank)
+        self._publisher = Publisher(trainer, options, self._regions.column_names)
         self._stand_in = StandIn(self._recorder, self._publisher, on_step=options.on_step)
         self._timing = RankTiming(
-            callback, trainer, options, timebase, self._publisher, batch_counts
+            callback, trainer, options, timebase, self._publisher, batch_counts, self._timing_fuse
         )
+        self._books = Books(trainer, timebase, self._timing, self._regions.column_names)
+        self._meeting = distributed.Meeting(device, self._regions.warn_of_limit)
+        self._rank_wait = self._timing.host_calls.watch(Payer("wait", "meeting other ranks"))
+        self._folder = self._writing_fuse.run(self._choose_folder)
         self._finish_timed_batch = self._timing_fuse.protect(self._timing.finish_batch)
-        self._timing_fuse.run(self._timing.attach, self._timing_fuse)
+        self._timing_fuse.run(self._timing.attach)
+        self._regions.attach()
 
     def start_evaluation(self, stage: Stage) -> None:
         if not self._trainer.sanity_checking:
-            self._timing_fuse.run(self._timing.enter_loop, stage)
+            self._timing_fuse.run(self._timing.enter_evaluation, stage)
 
-    def finish_batch(self, stage: Stage, loader: Loader) -> None:
-        self._finish_timed_batch(stage, loader)
+    def finish_batch(self, stage: Stage, loader: Loader, batch: Any) -> None:
+        self._finish_timed_batch(stage, loader, batch)
         if self._timing_fuse.blown and not self._trainer.sanity_checking:
             self._logging_fuse.run(self._stand_in.finish_batch, stage, loader)
 
@@ -56,31 +74,75 @@ class Run:
         self._timing_fuse.run(self._timing.finish_epoch, stage)
         if self._timing_fuse.blown:
             self._stand_in.finish_epoch()
-        own = self._recorder.take_epoch(stage)
-        if not self._options.on_epoch:
-            return
-        if self._trainer.world_size > 1:
+        self._statistics_fuse.run(self._books.collect)
+        meets = self._can_meet(stage)
+        if meets:
             # This read reduces the user's `sync_dist` metrics. Left to the progress bar, it would
             # happen on rank 0 while the other ranks are already in our collective.
-            _ = self._trainer.callback_metrics
-        if epochs := self._reduction_fuse.run(self._reduce, stage, own):
-            self._logging_fuse.run(self._publisher.log_epoch, stage, epochs)
+            with self._rank_wait:
+                _ = self._trainer.callback_metrics
+            self._reduction_fuse.run(self._meet)
+        epoch = self._books.take_epoch(stage, of_all_ranks=meets)
+        if self._options.on_epoch:
+            self._logging_fuse.run(self._publisher.log_epoch, stage, epoch)
+        if self._folder and not self._writing_fuse.blown:
+            self._write(self.summary())
 
-    def close(self) -> None:
+    def finish(self) -> None:
+        """Every rank gets here, also one that has skipped the whole of `validate` or `test`."""
+        trainer = self._trainer
+        may_have_skipped = trainer.state.fn != "fit" and probes.allows_empty_loaders(trainer)
+        if may_have_skipped and trainer.world_size > 1 and distributed.has_process_group():
+            self._reduction_fuse.run(self._meet)
+
+    def close(self, *, prints: bool) -> Summary | None:
         """Waits for neither the device nor other ranks, since an exception may be on its way."""
         self._timing_fuse.run(self._timing.poll)
         self._timing.detach()
+        self._regions.remove()
         self._recorder.close()
+        summary = self.summary()
+        self._write(summary)
+        if summary and prints and self._options.print_summary and self._trainer.is_global_zero:
+            self._summary_fuse.run(self._print, summary)
+        return summary
 
-    def _reduce(self, stage: Stage, own: dict[Loader, _core.Epoch]) -> dict[Loader, LoaderEpoch]:
-        if self._trainer.world_size > 1:
-            obstacle = self._obstacle_to_reducing(stage)
-            if obstacle is None:
-                return distributed.reduce_epoch(own, self._trainer.strategy.root_device).by_loader()
-            if not self._warned_of_own_figures:
-                self._warned_of_own_figures = True
-                warn(f"{stage} figures are each rank's own and not reduced, because {obstacle}.")
-        return EpochTable.of(own, EpochTable.slots_for(own)).by_loader()
+    def summary(self) -> Summary | None:
+        self._statistics_fuse.run(self._books.collect)
+        return self._summary_fuse.run(self._books.summary)
+
+    def _choose_folder(self) -> RunFolder | None:
+        if not self._trainer.is_global_zero:
+            return None
+        dirpath = self._options.dirpath or self._dirpath_in_logger()
+        return RunFolder(dirpath) if dirpath else None
+
+    def _dirpath_in_logger(self) -> str | None:
+        directory = probes.logger_directory(self._trainer)
+        return new_dirpath(directory, self._trainer.state.fn.value) if directory else None  # type: ignore[union-attr]
+
+    def _write(self, summary: Summary | None) -> None:
+        if self._folder and summary:
+            self._writing_fuse.run(self._folder.write, summary)
+
+    def _print(self, summary: Summary) -> None:
+        probes.stop_progress_bar(self._trainer)
+        folder = None if self._writing_fuse.blown else self._folder
+        print_summary(summary, folder.summary_path if folder else None)
+
+    def _meet(self) -> None:
+        report = self._summary_fuse.run(self._books.own_report)
+        with self._rank_wait:
+            self._books.add_shared(*self._meeting.exchange(self._books.unshared, report))
+
+    def _can_meet(self, stage: Stage) -> bool:
+        if self._trainer.world_size == 1:
+            return False
+        obstacle = self._obstacle_to_reducing(stage)
+        if obstacle and self._options.on_epoch and not self._warned_of_own_figures:
+            self._warned_of_own_figures = True
+            warn(f"{stage} figures are each rank's own and not reduced, because {obstacle}.")
+        return obstacle is None
 
     def _obstacle_to_reducing(self, stage: Stage) -> str | None:
         if not distributed.has_process_group():

@@ -1,7 +1,7 @@
 """What is left when timing has failed."""
 
 from lightning_cudatime._core import Recorder
-from lightning_cudatime.phases import Loader, Phase, Stage
+from lightning_cudatime.phases import DATA, ITERATION, OTHER, PHASES, Loader, Stage
 from lightning_cudatime.publishing import Publisher
 
 
@@ -30,6 +30,7 @@ class StandIn:
         self._recorder.end()
 
     def _begin_iteration(self) -> None:
-        self._recorder.begin(Phase.DATA)
-        for phase in Phase:
-            self._recorder.mark(phase)
+        self._recorder.begin(DATA)
+        for column in range(ITERATION + 1, len(PHASES)):
+            self._recorder.mark(column)
+        self._recorder.mark(OTHER)

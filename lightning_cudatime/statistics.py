@@ -1,98 +1,150 @@
-"""An epoch's statistics, in a form that adds up over ranks."""
+"""Statistics in a form that adds up, over epochs and over ranks. Lengths are in nanoseconds."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-
-import torch
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from lightning_cudatime import _core
-from lightning_cudatime.phases import NAMES, SECONDS_PER_NANOSECOND, Loader
+from lightning_cudatime.phases import ITERATION, NAMES, SECONDS_PER_NANOSECOND, Loader, SeriesKey
+from lightning_cudatime.summary import Payer
 
-_DEVICE, _HOST = range(2)
-_COLUMNS = range(len(NAMES))
+WHOLE = NAMES[ITERATION]
 
-
-@dataclass(frozen=True)
-class Figures:
-    """One loader on one clock: `seconds[reduction][column]`, for the columns that were seen."""
-
-    count: int
-    seconds: dict[str, dict[int, float]]
+# The measured iterations on either clock, the dropped ones on the host's, and the host's calls.
+Measure = Literal["device", "host", "dropped", "calls"]
 
 
-@dataclass(frozen=True)
-class LoaderEpoch:
-    device: Figures
-    host: Figures
+class Key(NamedTuple):
+    stage: str
+    loader: Loader
+    measure: Measure
+    name: str  # Of a phase or a region
+    payer: Payer | None = None
 
     @property
-    def dropped(self) -> int:
-        return self.host.count - self.device.count
+    def has_bins(self) -> bool:
+        return self.measure in ("device", "dropped")
 
 
 @dataclass(frozen=True)
-class EpochTable:
-    """Two float64 tensors, [loader slot, clock, field, column], that merge by sum and by maximum.
+class Statistic:
+    """Covers only the iterations that had the phase. csrc/statistic.h defines the bins."""
 
-    Times are whole nanoseconds, which float64 adds without error up to 104 days in all.
-    """
-
-    additive: torch.Tensor  # count, sum
-    extreme: torch.Tensor  # seen, max, -min
-
-    @staticmethod
-    def slots_for(epochs: Mapping[Loader, _core.Epoch]) -> int:
-        return max((_slot(loader) + 1 for loader in epochs), default=0)
+    count: int
+    sum: int
+    min: int
+    max: int
+    bins: Counter[int] = field(default_factory=Counter)
 
     @classmethod
-    def of(cls, epochs: Mapping[Loader, _core.Epoch], slots: int) -> EpochTable:
-        def table(fields: int, neutral: float) -> torch.Tensor:
-            shape = (slots, 2, fields, len(NAMES))
-            return torch.full(shape, neutral, dtype=torch.float64, device="cpu")
+    def of(cls, native: _core.Statistic) -> Statistic:
+        return cls(native.count, native.sum, native.min, native.max, Counter(native.bins))
 
-        additive, extreme = table(2, 0.0), table(3, -torch.inf)
-        for loader, epoch in epochs.items():
-            for clock, totals in ((_DEVICE, epoch.device), (_HOST, epoch.host)):
-                if totals.count == 0:
-                    continue
-                sums, highs, lows = totals.sum, totals.max, totals.min
-                additive[_slot(loader), clock] = additive.new_tensor(
-                    [(totals.count, sums.get(column, 0)) for column in _COLUMNS]
-                ).T
-                extreme[_slot(loader), clock] = extreme.new_tensor(
-                    [(c in sums, highs.get(c, 0), -lows.get(c, 0)) for c in _COLUMNS]
-                ).T
-        return cls(additive, extreme)
-
-    def by_loader(self) -> dict[Loader, LoaderEpoch]:
-        """The loaders that had an iteration."""
-        epochs = {
-            _loader(slot): LoaderEpoch(self._figures(slot, _DEVICE), self._figures(slot, _HOST))
-            for slot in range(len(self.additive))
-        }
-        return {loader: epoch for loader, epoch in epochs.items() if epoch.host.count}
-
-    def _figures(self, slot: int, clock: int) -> Figures:
-        counts, sums = self.additive[slot, clock].tolist()
-        seen, highs, negated_lows = self.extreme[slot, clock].tolist()
-        count = int(counts[0])
-        columns = [column for column in _COLUMNS if seen[column] > 0]
-        return Figures(
-            count,
-            {
-                "mean": {c: sums[c] / count * SECONDS_PER_NANOSECOND for c in columns},
-                "sum": {c: sums[c] * SECONDS_PER_NANOSECOND for c in columns},
-                "min": {c: abs(negated_lows[c]) * SECONDS_PER_NANOSECOND for c in columns},
-                "max": {c: highs[c] * SECONDS_PER_NANOSECOND for c in columns},
-            },
+    def __add__(self, other: Statistic) -> Statistic:
+        return Statistic(
+            self.count + other.count,
+            self.sum + other.sum,
+            min(self.min, other.min),
+            max(self.max, other.max),
+            self.bins + other.bins,
         )
 
+    def mean(self, iterations: int) -> float:
+        """In seconds."""
+        return self.sum / iterations * SECONDS_PER_NANOSECOND
 
-def _slot(loader: Loader) -> int:
-    return 0 if loader is None else loader + 1
+    def reduced(self, iterations: int) -> dict[str, float]:
+        """Each reduction in seconds. The iterations that lacked the phase count as 0."""
+        lacking = iterations - self.count
+        whole = self + Statistic(lacking, 0, 0, 0, Counter({0: lacking})) if lacking else self
+        figures = {"mean": whole.sum / iterations, "sum": whole.sum}
+        figures |= {"min": whole.min, "max": whole.max}
+        figures |= {f"p{percent}": whole._percentile(percent) for percent in (50, 95, 99)}
+        return {name: length * SECONDS_PER_NANOSECOND for name, length in figures.items()}
+
+    def _percentile(self, percent: int) -> float:
+        """Interpolates between the two nearest samples, as numpy and torch do."""
+        below, beyond = divmod((self.count - 1) * percent, 100)
+        lower = self._sample(below)
+        return lower + (self._sample(below + 1) - lower) * beyond / 100
+
+    def _sample(self, place: int) -> float:
+        """Estimates the sample with that place in ascending order."""
+        if place == 0:
+            return self.min
+        if place >= self.count - 1:
+            return self.max
+        for index in sorted(self.bins):
+            place -= self.bins[index]
+            if place < 0:
+                break
+        middle = _core.BIN_GROWTH ** (index - 0.5) if index else 0.0
+        return float(min(max(middle, self.min), self.max))
 
 
-def _loader(slot: int) -> Loader:
-    return None if slot == 0 else slot - 1
+class Tally(dict[Key, Statistic]):
+    @classmethod
+    def of(
+        cls,
+        periods: Mapping[SeriesKey, _core.Period],
+        column_names: Sequence[str],
+        payers: Sequence[Payer],
+    ) -> Tally:
+        tally = cls()
+        for (stage, loader), period in periods.items():
+            times: dict[Measure, dict[int, _core.Statistic]] = {
+                "device": period.device,
+                "host": period.host,
+                "dropped": period.dropped,
+            }
+            for measure, columns in times.items():
+                for column, native in columns.items():
+                    tally[Key(stage, loader, measure, column_names[column])] = Statistic.of(native)
+            for (payer, column), native in period.calls.items():
+                key = Key(stage, loader, "calls", column_names[column], payers[payer])
+                tally[key] = Statistic.of(native)
+        return tally
+
+    def add(self, items: Iterable[tuple[Key, Statistic]]) -> Tally:
+        for key, statistic in items:
+            self[key] = self[key] + statistic if key in self else statistic
+        return self
+
+    def take(self, stage: str) -> Tally:
+        return Tally({key: self.pop(key) for key in list(self) if key.stage == stage})
+
+    def by_series(self) -> dict[SeriesKey, Series]:
+        series: dict[SeriesKey, Series] = {}
+        for key, statistic in self.items():
+            of_key = series.setdefault((key.stage, key.loader), Series())
+            if key.payer is None:
+                getattr(of_key, key.measure)[key.name] = statistic
+            else:
+                of_key.calls[key.payer, key.name] = statistic
+        return series
+
+    def by_stage(self) -> dict[str, Series]:
+        pooled = Tally().add((key._replace(loader=None), each) for key, each in self.items())
+        return {stage: series for (stage, _), series in pooled.by_series().items()}
+
+
+@dataclass(frozen=True)
+class Series:
+    """The statistics of one loader or stage, by measure and name."""
+
+    device: dict[str, Statistic] = field(default_factory=dict)
+    host: dict[str, Statistic] = field(default_factory=dict)
+    dropped: dict[str, Statistic] = field(default_factory=dict)
+    calls: dict[tuple[Payer, str], Statistic] = field(default_factory=dict)
+
+
+def iterations_in(times: Mapping[str, Statistic]) -> int:
+    return times[WHOLE].count if times else 0
+
+
+def sums_of(times: Mapping[str, Statistic]) -> dict[str, int]:
+    """Of the phases alone."""
+    return {name: times[name].sum for name in NAMES if name in times}

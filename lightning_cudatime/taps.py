@@ -1,8 +1,7 @@
 """Observes one method of one object, and leaves nothing behind."""
 
-from collections.abc import Callable
-from contextlib import ContextDecorator, nullcontext
-from functools import lru_cache
+from collections.abc import Callable, Iterable
+from contextlib import ContextDecorator
 from threading import get_ident
 from typing import Any
 
@@ -10,8 +9,31 @@ from torch.compiler import is_dynamo_compiling
 
 Listener = Callable[[], object]
 
-# Users may make up action names without end.
-_MOST_CACHED_ACTIONS = 4096
+
+class Watch(ContextDecorator):
+    """Who is told when something starts and stops. It can stand in for `Profiler.profile`."""
+
+    def __init__(
+        self,
+        on_start: Iterable[Listener | None],
+        on_stop: Iterable[Listener | None],
+        name: str = "",
+    ) -> None:
+        self._on_start = tuple(filter(None, on_start))
+        self._on_stop = tuple(filter(None, on_stop))
+        self._name = name
+
+    def __enter__(self) -> str:
+        for listener in self._on_start:
+            listener()
+        return self._name
+
+    def __exit__(self, kind: object = None, error: object = None, traceback: object = None) -> None:
+        for listener in self._on_stop:
+            listener()
+
+
+WatchFor = Callable[[str], Watch]
 
 
 class Tap:
@@ -23,10 +45,11 @@ class Tap:
     _listening = False
 
     def __init__(self, owner: object, name: str) -> None:
-        self._owner = owner
+        self._owner: Any = owner
         self._name = name
         self._shadowed = vars(owner).get(name)
         self._method: Callable[..., Any] = getattr(owner, name)
+        self._thread = get_ident()
         self._listening = True
         setattr(owner, name, self.call)
 
@@ -54,64 +77,56 @@ class Tap:
         self._method = self._shadowed or getattr(type(self._owner), self._name).__get__(self._owner)
 
 
-class CallTap(Tap):
-    """Tells listeners when a call starts, and when it has returned."""
+# In each `call` below: torch.compile traces into it from compiled code, and must see only the plain
+# call. And what another thread does, such as fetching ahead, takes no time from the loop.
 
-    def __init__(
-        self, owner: object, name: str, before: Listener | None, after: Listener | None
-    ) -> None:
-        self._before = before
-        self._after = after
+
+class CallTap(Tap):
+    """Watches each call of the method."""
+
+    def __init__(self, owner: object, name: str, watch: Watch) -> None:
+        self._watch = watch
         super().__init__(owner, name)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        if self._listening and self._before:
-            self._before()
-        result = self._method(*args, **kwargs)
-        if self._listening and self._after:
-            self._after()
-        return result
+        if is_dynamo_compiling() or not self._listening or get_ident() != self._thread:
+            return self._method(*args, **kwargs)
+        with self._watch:
+            return self._method(*args, **kwargs)
 
 
 class ActionTap(Tap):
-    """Tells a listener of a profiler's `start` or `stop`, chosen by the name of the action."""
+    """Passes a profiler's `start` or `stop` on to the watch for that action."""
 
-    def __init__(self, owner: object, name: str, choose: Callable[[str], Listener | None]) -> None:
-        self._listener_for = lru_cache(_MOST_CACHED_ACTIONS)(choose)
-        self._thread = get_ident()
+    def __init__(self, owner: object, name: str, watch_for: WatchFor) -> None:
+        self._watch_for = watch_for
+        self._tell = Watch.__enter__ if name == "start" else Watch.__exit__
         super().__init__(owner, name)
 
     def call(self, action_name: str) -> None:
         self._method(action_name)
-        # torch.compile traces into here from compiled code that uses the profiler.
-        if is_dynamo_compiling() or not self._listening:
-            return
-        # What another thread does, such as fetching ahead, takes no time from the loop.
-        if (listener := self._listener_for(action_name)) and get_ident() == self._thread:
-            listener()
-
-
-class _Unprofiled(nullcontext[str], ContextDecorator):
-    """Serves in a `with` and as a decorator, like the result of `Profiler.profile`."""
+        if not is_dynamo_compiling() and self._listening and get_ident() == self._thread:
+            self._tell(self._watch_for(action_name))
 
 
 class ProfileBypass(Tap):
-    """For a profiler that does nothing: spares it the actions that the taps ignore too.
+    """For a profiler that does nothing: hands out the action's watch in place of a generator.
 
-    Those are most of the 30 or so in an iteration, and each would build a generator and pass two
-    taps. Install it after the taps on `start` and `stop`; it yields to whatever wraps them later.
+    That spares each of an iteration's 30 or so actions the generator and two taps. Install it after
+    the taps on `start` and `stop`; it yields to whatever wraps them later.
     """
 
-    def __init__(self, owner: object, is_heard: Callable[[str], bool]) -> None:
-        self._shortcut_for = lru_cache(_MOST_CACHED_ACTIONS)(
-            lambda action: None if is_heard(action) else _Unprofiled(action)
-        )
-        self._attributes = vars(owner)
-        self._start = self._attributes["start"]
+    def __init__(self, owner: object, watch_for: WatchFor) -> None:
+        self._watch_for = watch_for
+        self._start = vars(owner)["start"]
         super().__init__(owner, "profile")
 
     def call(self, action_name: str) -> Any:
-        if is_dynamo_compiling() or not self._listening:
+        if (
+            is_dynamo_compiling()
+            or not self._listening
+            or get_ident() != self._thread
+            or self._owner.start is not self._start
+        ):
             return self._method(action_name)
-        shortcut = self._attributes.get("start") is self._start and self._shortcut_for(action_name)
-        return shortcut or self._method(action_name)
+        return self._watch_for(action_name)

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
+from collections.abc import Iterable
 from time import sleep
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lightning_cudatime import _core, probes
 from lightning_cudatime.clocks import Timebase
 from lightning_cudatime.failures import Fuse, warn
+from lightning_cudatime.host_calls import DEVICE_WAIT, HostCalls
 from lightning_cudatime.marking import Marker, UnheardBatchError
-from lightning_cudatime.namespaces import package_of
 from lightning_cudatime.options import Options
 from lightning_cudatime.phases import Loader, Stage
 from lightning_cudatime.probes import Activity
 from lightning_cudatime.publishing import Publisher
-from lightning_cudatime.taps import Listener, Tap
+from lightning_cudatime.summary import Payer
+from lightning_cudatime.taps import Listener, Tap, Watch
+from lightning_cudatime.work import WorkCounter
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
 BatchCounts = Counter[tuple[Stage, Loader]]
 
 _DRAIN_INTERVAL_SECONDS = 2e-4
+# Iterations that are shorter than this share one look at the device, and one live value.
+_POLL_INTERVAL_NANOSECONDS = 5_000_000
 
 
 class RankTiming:
@@ -38,6 +42,7 @@ class RankTiming:
         timebase: Timebase,
         publisher: Publisher,
         batch_counts: BatchCounts,
+        fuse: Fuse,
     ) -> None:
         self._callback = callback
         self._trainer = trainer
@@ -45,51 +50,37 @@ class RankTiming:
         self._has_row_readers = options.on_step and trainer.is_global_zero and bool(trainer.loggers)
         self._publisher = publisher
         self._batch_counts = batch_counts
+        self._fuse = fuse
         self._recorder, self._is_cuda = timebase.recorder, timebase.is_cuda
         self._marker = Marker(self._recorder)
         self._taps: list[Tap] = []
+        self._step_taps: list[Tap] = []
+        self._loader_taps: list[Tap] = []
         self._in_training_loop = False
         self._batch_end_heard = False
+        self._next_poll = 0
+        self.host_calls = HostCalls(self._recorder)
+        self.work = WorkCounter(options, trainer.lightning_module, trainer.global_rank)
+        self.hider_of_waits: str | None = None
+        self._own_time = self.host_calls.watch(Payer("callback", type(callback).__name__))
 
-    def attach(self, fuse: Fuse) -> None:
-        marker = self._marker
-        on_start: dict[Activity, Listener] = {
-            Activity.TRAINING_LOOP: self._enter_training_loop,
-            Activity.VALIDATION_ZERO_GRAD: marker.end_iteration,
-            Activity.VALIDATION_IN_FIT: marker.leave_loop,
-            Activity.BROADCAST: marker.start_broadcast,
-            Activity.FETCH: marker.start_fetch,
-            Activity.TRANSFER: marker.start_transfer,
-            Activity.AUGMENT: marker.start_augment,
-            Activity.BATCH_START_HOOK: marker.start_batch_hook,
-            Activity.STEP: marker.start_step,
-            Activity.TRAIN_BATCH_END_HOOK: self._before_train_batch_end_hook,
-            Activity.EVALUATION_END_HOOK: marker.leave_loop,
-        }
-        on_stop: dict[Activity, Listener] = {
-            Activity.TRAINING_LOOP: self._leave_training_loop,
-            Activity.VALIDATION_IN_FIT: self._continue_training_loop,
-            Activity.FETCH: marker.stop_fetch,
-            Activity.TRANSFER: marker.stop_transfer,
-            Activity.STEP: marker.stop_step,
-            Activity.LAST_TRAIN_BATCH_END_HOOK: self._after_train_batch_end_hooks,
-        }
-
-        def fused(listeners: probes.Listeners) -> probes.Listeners:
-            return {activity: fuse.protect(each) for activity, each in listeners.items()}
-
-        self._taps.extend(probes.tap_trainer(self._trainer, fused(on_start), fused(on_stop)))
-        self._announce_host_clock()
+    def attach(self) -> None:
+        self._taps.extend(probes.tap_trainer(self._trainer, self._watch, self._fuse))
+        self.host_calls.attach()
         self.poll()
 
     def detach(self) -> None:
-        for tap in self._taps:
-            tap.remove()
+        for taps in (self._taps, self._step_taps, self._loader_taps):
+            _replace(taps, ())
+        self.host_calls.remove()
+        self._marker.step.follow_gradients(None, self._fuse)
 
-    def enter_loop(self, stage: Stage) -> None:
-        self._marker.enter_loop(stage, augments=probes.overrides_augment(self._trainer))
+    def enter_evaluation(self, stage: Stage) -> None:
+        self._enter_loop(stage)
+        self._marker.start_loader()
+        _replace(self._loader_taps, probes.tap_evaluation_loaders(self._trainer, self._watch))
 
-    def finish_batch(self, stage: Stage, loader: Loader) -> None:
+    def finish_batch(self, stage: Stage, loader: Loader, batch: Any) -> None:
         if stage == "train":  # The taps have seen to it, unless they are no longer called.
             if not self._batch_end_heard:
                 raise UnheardBatchError(stage)
@@ -98,19 +89,24 @@ class RankTiming:
             batches = self._batch_counts[stage, loader]
             if self._writes_rows() and batches % probes.row_interval(self._trainer) == 0:
                 self._recorder.end_row(batches - 1)
-            self.poll()
+            if self._is_time_to_poll():
+                self.poll()
+        if batches := self._marker.batches_in_iteration:
+            self.work.count((stage, loader), batch, batches)
 
     def finish_epoch(self, stage: Stage) -> None:
         """Waits until the device has passed the epoch's last mark."""
         self.poll()
         while self._recorder.pending():
-            sleep(_DRAIN_INTERVAL_SECONDS)  # Unlike a wait in the driver, this heeds Ctrl-C.
+            with self.host_calls.watch(DEVICE_WAIT):
+                sleep(_DRAIN_INTERVAL_SECONDS)  # Unlike a wait in the driver, this heeds Ctrl-C.
             self.poll()
         if self._writes_rows():
             for series, batches in self._batch_counts.items():
                 if series[0] == stage:
                     self._recorder.cut_row(series, batches - 1)
             self.poll()
+        self.work.read_from_device()
 
     def poll(self) -> None:
         try:
@@ -125,32 +121,70 @@ class RankTiming:
         for row in rows:
             self._publisher.write_row(row)
 
+    def _is_time_to_poll(self) -> bool:
+        if (now := self._recorder.age()) < self._next_poll:
+            return False
+        self._next_poll = now + _POLL_INTERVAL_NANOSECONDS
+        return True
+
     def _writes_rows(self) -> bool:
         return self._has_row_readers and probes.row_interval(self._trainer) > 0
 
-    def _announce_host_clock(self) -> None:
-        if self._is_cuda or not self._trainer.is_global_zero:
-            return
-        device = self._trainer.strategy.root_device
-        if device.type == "cpu":
-            log = logging.getLogger(package_of(self._trainer).__name__)
-            log.info("CudaIterationTimer: training on the CPU, so all times are the host clock's.")
-        else:
-            warn(
-                f"{device} is not an NVIDIA GPU, so all times are the host clock's. Work that is "
-                "queued on the device shows up in whichever phase next waits for it."
-            )
+    def _watch(
+        self, activity: Activity | None = None, payer: Payer | None = None, name: str = ""
+    ) -> Watch:
+        """A payer's call lies inside the activity, so that it is booked to the right phase."""
+        protect = self._fuse.protect_listener
+        start, stop = (each and protect(each) for each in self._listeners(activity))
+        enter, leave = self.host_calls.listeners(payer) if payer else (None, None)
+        return Watch([start, enter], [leave, stop], name)
+
+    def _listeners(self, activity: Activity | None) -> tuple[Listener | None, Listener | None]:
+        marker, step = self._marker, self._marker.step
+        listeners: dict[Activity | None, tuple[Listener | None, Listener | None]] = {
+            Activity.TRAINING_LOOP: (self._enter_training_loop, self._leave_training_loop),
+            Activity.VALIDATION_ZERO_GRAD: (marker.end_iteration, None),
+            Activity.VALIDATION_IN_FIT: (marker.leave_loop, self._continue_training_loop),
+            Activity.BROADCAST: (marker.start_broadcast, None),
+            Activity.FETCH: (marker.start_fetch, marker.stop_fetch),
+            Activity.NEXT_LOADER: (marker.start_loader_in_fetch, None),
+            Activity.TRANSFER: (marker.start_transfer, marker.stop_transfer),
+            Activity.AUGMENT: (marker.start_augment, None),
+            Activity.BATCH_START_HOOK: (marker.start_batch_hook, None),
+            Activity.STEP: (marker.start_step, marker.stop_step),
+            Activity.TRAINING_STEP_METHOD: (step.start_forward, None),
+            Activity.BUFFER_BROADCAST: (marker.start_buffer_broadcast, marker.resume_step),
+            Activity.BEFORE_BACKWARD_HOOK: (step.start_backward, None),
+            Activity.AFTER_BACKWARD_HOOK: (step.stop_backward, None),
+            Activity.MANUAL_BACKWARD: (step.start_backward, step.stop_backward),
+            Activity.MANUAL_OPTIMIZER_STEP: (step.expect_update, step.start_forward),
+            Activity.MANUAL_CLOSURE: (step.start_closure, step.start_update),
+            Activity.BEFORE_OPTIMIZER_STEP_HOOK: (step.start_update, None),
+            Activity.TRAIN_BATCH_END_HOOK: (self._before_train_batch_end_hook, None),
+            Activity.LAST_TRAIN_BATCH_END_HOOK: (None, self._after_train_batch_end_hooks),
+            Activity.EVALUATION_END_HOOK: (marker.leave_loop, None),
+        }
+        return listeners.get(activity, (None, None))
+
+    def _enter_loop(self, stage: Stage) -> None:
+        self._next_poll = 0
+        self.hider_of_waits = probes.hider_of_waits(self._trainer)
+        augments = probes.overrides(self._trainer, "on_after_batch_transfer")
+        self._marker.enter_loop(stage, augments=augments)
 
     def _enter_training_loop(self) -> None:
         # The Tuner runs this loop with the callbacks taken out.
         self._in_training_loop = probes.has_callback(self._trainer, self._callback)
         self._batch_end_heard = False
+        _replace(self._step_taps, probes.tap_step(self._trainer, self._watch))
+        self._marker.step.follow_gradients(probes.ddp_model(self._trainer), self._fuse)
         self._continue_training_loop()
-        self._marker.start_fetch()  # Starting the loader counts towards its first batch.
+        self._marker.start_loader()
+        self._marker.start_fetch()
 
     def _continue_training_loop(self) -> None:
         if self._in_training_loop:
-            self.enter_loop("train")
+            self._enter_loop("train")
 
     def _leave_training_loop(self) -> None:
         self._in_training_loop = False
@@ -161,17 +195,24 @@ class RankTiming:
         if self._batch_end_heard:
             return
         self._batch_end_heard = True
-        if not self._marker.finish_batch():
+        if not (self._marker.finish_batch() and self._is_time_to_poll()):
             return
-        self.poll()
-        if self._on_step:
-            measured = self._recorder.latest(("train", None))
-            self._publisher.show_live(
-                measured or self._recorder.host_so_far(),
-                from_run_clock=bool(measured) or not self._is_cuda,
-            )
+        with self._own_time:
+            self.poll()
+            if self._on_step:
+                measured = self._recorder.latest(("train", None))
+                self._publisher.show_live(
+                    measured or self._recorder.host_so_far(),
+                    from_run_clock=bool(measured) or not self._is_cuda,
+                )
 
     def _after_train_batch_end_hooks(self) -> None:
         self._batch_end_heard = False
         if self._writes_rows() and probes.writes_training_row(self._trainer):
             self._recorder.end_row(probes.logger_step(self._trainer))
+
+
+def _replace(taps: list[Tap], new: Iterable[Tap]) -> None:
+    while taps:
+        taps.pop().remove()
+    taps.extend(new)

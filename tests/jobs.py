@@ -71,6 +71,23 @@ class Model(Steps, pl.LightningModule):
     pass
 
 
+def slow_backward(tensor, work):
+    """The same tensor. Autograd calls `work` on its way back through it."""
+    tensor.register_hook(lambda _: work())
+    return tensor
+
+
+class WholeStep(Model):
+    """Forward takes 10 ms, backward 20 and the optimizer 5."""
+
+    def work(self, planted, batch_idx=0):
+        loss = super().work(planted, batch_idx)
+        return slow_backward(loss, lambda: gpu(20)) if loss.requires_grad else loss
+
+    def on_before_optimizer_step(self, optimizer):
+        gpu(5)
+
+
 class MemoryLogger(Logger):
     name = "memory"
     version = 0
@@ -116,13 +133,19 @@ def fit(model, *loaders, callbacks=(), **arguments):
     return trainer.logger
 
 
-def hooks(**functions):
+def summarize(model, *loaders, method="fit", callbacks=(), timer=None, **arguments):
+    timer = timer or CudaIterationTimer()
+    getattr(make_trainer(timer, *callbacks, **arguments), method)(model, *loaders)
+    return timer.summary()
+
+
+def hooks(name="Hooks", **functions):
     """A callback whose hooks are these functions, each given the trainer."""
     methods = {
-        name: lambda self, trainer, *args, _function=function, **kwargs: _function(trainer)
-        for name, function in functions.items()
+        hook: lambda self, trainer, *args, _function=function, **kwargs: _function(trainer)
+        for hook, function in functions.items()
     }
-    return type("Hooks", (pl.Callback,), methods)()
+    return type(name, (pl.Callback,), methods)()
 
 
 def timer_warnings(record):

@@ -1,9 +1,11 @@
 """Run under torchrun by test_ranks.py. One job plays all scenarios, as starting one is slow."""
 
+import io
 import json
 import os
 import sys
 import warnings
+from contextlib import redirect_stdout
 from datetime import timedelta
 from inspect import signature
 from pathlib import Path
@@ -14,8 +16,8 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
 
 from jobs import Loader, Model, Stream, hooks, make_trainer, timer_warnings
-from lightning_cudatime import CudaIterationTimer, marking
-from virtual_time import CudaWorld, host
+from lightning_cudatime import CudaIterationTimer, marking, region
+from virtual_time import CudaWorld, gpu, host
 
 RANK = int(os.environ.get("RANK", "0"))
 SCENARIOS = {}
@@ -45,7 +47,7 @@ class LogsOwnMetrics(Model):
 
 @scenario
 def speeds_differ(world):
-    timer = CudaIterationTimer(reduce_fx=("mean", "sum", "min", "max"))
+    timer = CudaIterationTimer(reduce_fx=("mean", "sum", "min", "max", "p50"), dirpath="speeds")
     trainer = ddp_trainer(timer, log_every_n_steps=2)
     trainer.fit(Model([10 + RANK, 20 + RANK, 30 + RANK, 40 + RANK]), Loader(4))
     return trainer
@@ -82,6 +84,61 @@ def one_rank_skips_the_stage(world):
     model.allow_zero_length_dataloader_with_multiple_devices = True
     trainer = ddp_trainer(max_epochs=2, num_sanity_val_steps=0)
     trainer.fit(model, Loader(2), Loader(0 if RANK == 1 else 3))
+    return trainer
+
+
+@scenario
+def one_rank_skips_the_test(world):
+    model = Model(eval_ms=3 + RANK)
+    model.allow_zero_length_dataloader_with_multiple_devices = True
+    trainer = ddp_trainer()
+    trainer.test(model, Loader(0 if RANK == 0 else 3))
+    return trainer
+
+
+@scenario
+def regions_differ(world):
+    class HasOwnRegions(Model):
+        def training_step(self, batch, batch_idx):
+            names = ["everywhere", f"rank {RANK}"] + ["late"] * (RANK * self.current_epoch == 1)
+            for name in names[:: 1 if RANK else -1]:
+                with region(name):
+                    gpu(6)
+            return self.work(10)
+
+    trainer = ddp_trainer(max_epochs=2)
+    trainer.fit(HasOwnRegions(), Loader(2))
+    return trainer
+
+
+@scenario
+def too_many_regions_together(world):
+    class HasManyRegions(Model):
+        def test_step(self, batch, batch_idx):
+            for index in range(200):
+                with region(f"{RANK}-{index}"):
+                    gpu(1)
+
+    trainer = ddp_trainer(CudaIterationTimer(on_epoch=False))
+    trainer.test(HasManyRegions(), Loader(1))
+    return trainer
+
+
+@scenario
+def has_sync_batchnorm(world):
+    class Normalises(Model):
+        def on_train_start(self):  # Only now, since DDP refuses this layer on a CPU.
+            self.norm = torch.nn.SyncBatchNorm(4, affine=False, track_running_stats=False)
+
+    trainer = ddp_trainer()
+    trainer.fit(Normalises(), Loader(1))
+    return trainer
+
+
+@scenario
+def batch_sizes_differ(world):
+    trainer = ddp_trainer()
+    trainer.fit(Model(10), Loader([torch.ones(1 + RANK), torch.ones(5)]))
     return trainer
 
 
@@ -179,25 +236,35 @@ def timing_fails_on_one_rank(world):
 @scenario
 def counts_collectives(world):
     calls = []
-    all_reduce = torch.distributed.all_reduce
 
-    def counted(*arguments, **keywords):
-        calls.append(trainer.global_step)
-        return all_reduce(*arguments, **keywords)
+    def counted(collective):
+        def call(*arguments, **keywords):
+            calls.append(trainer.global_step)
+            return collective(*arguments, **keywords)
 
-    report = hooks(on_train_end=lambda t: t.logger.log_metrics({"all-reduces at": calls}))
+        return call
+
+    report = hooks(on_train_end=lambda t: t.logger.log_metrics({"collectives at": calls}))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.distributed, "all_reduce", counted)
+        for name in ("all_reduce", "all_gather", "all_gather_object", "gather", "reduce"):
+            patch.setattr(torch.distributed, name, counted(getattr(torch.distributed, name)))
         trainer = ddp_trainer(CudaIterationTimer(), report, max_epochs=2, log_every_n_steps=1)
         trainer.fit(Model(), Stream(5))  # Lightning would all-reduce a length.
     return trainer
 
 
 def play(function, driver_library):
-    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as record:
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        warnings.catch_warnings(record=True) as record,
+        redirect_stdout(io.StringIO()) as printed,
+    ):
         warnings.simplefilter("always")
         trainer = function(CudaWorld(driver_library).install(patch))
+    (timer,) = (each for each in trainer.callbacks if isinstance(each, CudaIterationTimer))
     return {
+        "summary": timer.summary().to_dict(),
+        "printed": printed.getvalue(),
         "metrics": {key: value.item() for key, value in trainer.callback_metrics.items()},
         "rows": trainer.logger.rows,
         "warnings": timer_warnings(record),
@@ -205,10 +272,14 @@ def play(function, driver_library):
     }
 
 
-if __name__ == "__main__":
+def play_all(scenarios):
     driver_library, folder = sys.argv[1:]
     os.chdir(folder)
-    results = {name: play(function, driver_library) for name, function in SCENARIOS.items()}
+    results = {name: play(function, driver_library) for name, function in scenarios.items()}
     Path(f"rank{RANK}.json").write_text(json.dumps(results))
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    play_all(SCENARIOS)

@@ -7,7 +7,7 @@ from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
 
 from jobs import Loader, Model, fit
-from lightning_cudatime import CudaIterationTimer
+from lightning_cudatime import CudaIterationTimer, region
 
 
 class Plain(Model):
@@ -53,3 +53,46 @@ def test_no_further_graph_break_or_recompilation(cpu, model_type, fullgraph):
     assert with_timer == run(pl.Callback())[1]
     assert with_timer[0] >= 1
     assert logged["train/iterations"] == 4
+
+
+def blocks(graph_break):
+    @region("decorated")
+    def inner(tensor):
+        return tensor.sin()
+
+    def outer(tensor):
+        tensor = tensor + 1
+        with region("in a with"):
+            tensor = inner(tensor)
+            if graph_break:
+                torch._dynamo.graph_break()
+            return tensor * 2
+
+    return outer
+
+
+@pytest.mark.parametrize("graph_break", [False, True])
+def test_regions_in_compiled_code_do_nothing(cpu, graph_break):
+    torch.compiler.reset()
+    backend = CompileCounter()
+    compiled = torch.compile(blocks(graph_break), backend=backend, fullgraph=not graph_break)
+
+    class UsesIt(Model):
+        def training_step(self, batch):
+            with region("around"):
+                return self.layer(compiled(batch)).mean()
+
+    logged = fit(UsesIt(), Loader(3)).last
+    assert [key for key in logged if "region" in key and "sum" in key] == [
+        "train/region/around_sum"
+    ]
+    assert (backend.frame_count, backend.op_count) == (1 + graph_break, 3)
+
+
+def test_more_decorated_functions_than_dynamo_recompiles():
+    torch.compiler.reset()
+    backend = CompileCounter()
+    for index in range(12):
+        function = region(f"layer {index}")(eval(f"lambda tensor: tensor + {index}"))
+        torch.compile(function, backend=backend, fullgraph=True)(torch.ones(2))
+    assert backend.frame_count == 12

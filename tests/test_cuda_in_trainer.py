@@ -14,23 +14,29 @@ def test_nothing_waits_inside_a_loop(cuda):
     counts = ["waits", "not ready", "cuEventRecord", "cuEventCreate"]
     seen = []
     watch = hooks(on_train_batch_end=lambda _: seen.append([*map(cuda.count, counts), cuda.now()]))
-    logged = fit(Model(100), Loader(101), callbacks=[CudaIterationTimer(), watch]).last
+    logged = fit(Model(100), Loader(101, 6), callbacks=[CudaIterationTimer(), watch]).last
 
     waits, unanswered, marks, creations, host_time = (
         last - first for first, last in zip(seen[0], seen[-1], strict=True)
     )
-    assert (waits, creations, host_time) == (0, 0, 0)
+    assert (waits, creations, host_time) == (0, 0, 100 * 6_000_000)
     assert unanswered == 100  # One look in each iteration: no spinning.
-    assert marks == 5 * 100
+    assert marks == 7 * 100 + 1  # And one tie of the clocks.
     assert cuda.timer_sleeps == 1  # At the epoch's end.
-    assert logged["train/iter_time_sum"] == ms(101 * 100)
+    assert logged["train/iter_time_sum"] == ms(6 + 101 * 100)
+
+
+def test_short_iterations_share_a_look_at_the_device_and_none_is_lost(cuda):
+    logger = fit(Model(2), Loader(100, fetch_ms=1), log_every_n_steps=1)
+    assert cuda.count("not ready") == 100 // 5 + 1
+    assert logger.steps("train/iter_time_step") == list(range(100))
 
 
 def test_host_thousands_of_events_ahead(cuda):
-    logged = fit(Model(100), Loader(1200)).last
+    logged = fit(Model(100), Loader(1500)).last
     assert logged["train/dropped"] > 0
-    assert logged["train/iterations"] > 800
-    assert logged["train/iterations"] + logged["train/dropped"] == 1200
+    assert logged["train/iterations"] > 1000
+    assert logged["train/iterations"] + logged["train/dropped"] == 1500
     assert logged["train/iter_time_epoch"] == ms(100)
 
 

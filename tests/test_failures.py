@@ -1,5 +1,6 @@
 """A failure gives one warning with its cause, and training ends as it would without the timer."""
 
+import json
 import warnings
 
 import pytest
@@ -10,7 +11,7 @@ from pytorch_lightning.profilers import PassThroughProfiler
 
 import simulated_driver
 from jobs import Loader, MemoryLogger, Model, fit, hooks, make_trainer, ms, timer_warnings
-from lightning_cudatime import CudaIterationTimer, _core, clocks, marking, probes
+from lightning_cudatime import CudaIterationTimer, _core, books, clocks, marking, probes, table
 
 
 def trained(*callbacks, **arguments):
@@ -20,9 +21,9 @@ def trained(*callbacks, **arguments):
     return trainer
 
 
-def survives(cause, *callbacks, **arguments):
+def survives(cause, *callbacks, timer=None, **arguments):
     with pytest.warns(RuntimeWarning) as record:
-        trainer = trained(CudaIterationTimer(), *callbacks, **arguments)
+        trainer = trained(timer or CudaIterationTimer(), *callbacks, **arguments)
     (message,) = timer_warnings(record)
     assert cause in message
     untimed = trained(pl.Callback())
@@ -118,6 +119,26 @@ def test_bug_in_the_timer(cpu, monkeypatch, owner, name, monitor):
     assert "start" not in vars(trainer.profiler)
 
 
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(books, "summarize"), (books, "count_warm_up"), (table, "find_outliers"), (json, "dumps")],
+)
+def test_bug_in_the_summary_leaves_the_logged_figures(cpu, monkeypatch, owner, name):
+    monkeypatch.setattr(owner, name, lambda *_, **__: 1 / 0)
+    trainer = survives("ZeroDivisionError", timer=CudaIterationTimer(dirpath="run"))
+    assert trainer.logger.values("train/iter_time_sum") == [ms(44)] * 2
+
+
+def test_summary_after_the_driver_has_failed(cuda, capsys):
+    cuda.fail("cuInit", 100)
+    summary = survives("CUDA_ERROR_NO_DEVICE").callbacks[0].summary()
+    train = summary.stages["train"]
+    assert (train.iterations, train.dropped, train.phases) == (0, 8, {})
+    assert train.throughput.samples_per_second is None
+    assert summary.run["train"] == ms(88)
+    assert "12 iterations could not be measured" in capsys.readouterr().out
+
+
 def test_bug_in_mid_epoch_keeps_what_was_measured(either_clock):
     def lose_the_profiler(trainer):
         if trainer.global_step == 3:
@@ -153,9 +174,12 @@ def test_other_accelerators_use_the_host_clock_and_say_so(cpu, monkeypatch, devi
     trainer.strategy._root_device = torch.device(device)
     with pytest.warns(RuntimeWarning, match=f"{device} is not an NVIDIA GPU.*host clock"):
         trainer.callbacks[0].setup(trainer, Model(), "fit")
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Radeon")
+    trainer.callbacks[0].teardown(trainer, Model(), "fit")
+    assert trainer.callbacks[0].summary().clock == "host"
 
 
 def test_default_library_is_the_real_driver():
-    recorder = _core.Recorder(_core.CudaClock(10_000, lambda: 0), 32)
+    recorder = _core.Recorder(_core.CudaClock(10_000, lambda: 0), 32, [0])
     with pytest.raises(_core.ClockError, match=r"libcuda\.so\.1|cuInit|cuDeviceGet"):
         recorder.poll()

@@ -7,21 +7,11 @@ import pytest
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
-from jobs import Loader, Model, Stream, fit, make_trainer, ms
+from jobs import Loader, Model, Stream, WholeStep, fit, make_trainer, ms
 from lightning_cudatime import CudaIterationTimer
 from virtual_time import gpu
 
 pytestmark = pytest.mark.usefixtures("either_clock")
-
-
-class WholeStep(Model):
-    """Forward takes 10 ms, backward 20 and the optimizer 5."""
-
-    def on_before_backward(self, loss):
-        gpu(20)
-
-    def on_before_optimizer_step(self, optimizer):
-        gpu(5)
 
 
 def test_normal_step():

@@ -1,10 +1,13 @@
 """The timer beside Lightning's other tools, over several runs, and in copies."""
 
 import copy
+import gc
 import io
+import json
 import pickle
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import lightning.pytorch
@@ -16,12 +19,14 @@ from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.tuner import Tuner
 
 from jobs import QUIET, Loader, Model, Steps, fit, hooks, make_trainer, ms
-from lightning_cudatime import CudaIterationTimer
+from lightning_cudatime import CudaIterationTimer, regions
 
 
 def wrapped_methods(trainer):
     loop = trainer.fit_loop.epoch_loop
-    owners = (trainer.profiler, loop, loop.val_loop, trainer.strategy, trainer.lightning_module)
+    owners = [trainer, trainer.profiler, trainer.strategy, trainer.precision_plugin, trainer.logger]
+    owners += [trainer.lightning_module, trainer._logger_connector, loop, loop.val_loop]
+    owners += [trainer.fit_loop, trainer.validate_loop, trainer.test_loop, trainer.predict_loop]
     return [
         name
         for owner in owners
@@ -125,7 +130,16 @@ def test_taps_are_what_the_check_for_leftovers_looks_for(cpu):
     seen = []
     watch = hooks(on_train_start=lambda trainer: seen.extend(wrapped_methods(trainer)))
     fit(Model(), Loader(1), callbacks=[CudaIterationTimer(), watch])
-    assert {"start", "stop", "run"} <= set(seen)
+    assert {"start", "stop", "run", "log_metrics", "setup_data"} <= set(seen)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_nothing_keeps_the_run_alive(cpu, fails):
+    collectors = list(gc.callbacks)
+    trainer = make_trainer(CudaIterationTimer(), hooks(on_train_end=lambda _: 1 / (not fails)))
+    with suppress(ZeroDivisionError):
+        trainer.fit(Model(), Loader(2), [Loader(1), Loader(1)])
+    assert (gc.callbacks, regions._running) == (collectors, [])
 
 
 def test_stochastic_weight_averaging(cpu):
@@ -166,13 +180,19 @@ def test_lightning_cli(cpu, monkeypatch):
         trainer:
           callbacks:
             - class_path: lightning_cudatime.CudaIterationTimer
-              init_args: {on_step: false, reduce_fx: [max, mean]}
+              init_args:
+                on_step: false
+                reduce_fx: [max, mean]
+                dirpath: run
+                length_fn: torch.numel
         """
     )
     monkeypatch.setattr(sys, "argv", ["train.py", "fit", "--config", "config.yaml"])
     defaults = {"accelerator": "cpu", "max_epochs": 1, **QUIET}
     cli = LightningCLI(Tunable, trainer_defaults=defaults, seed_everything_default=0)
     assert cli.trainer.callback_metrics["train/iter_time_max"].item() == ms(10)
+    train = json.loads(Path("run/summary.json").read_text())["stages"]["train"]
+    assert train["throughput"]["tokens_per_second"] == pytest.approx(800)
 
 
 @pytest.mark.parametrize(

@@ -22,18 +22,27 @@ def keys(*suffixes):
     return {f"train/{name}{suffix}" for name in NAMES for suffix in suffixes}
 
 
+def means(*suffixes):
+    parts = ("forward_time", "backward_time", "optimizer_time")
+    return keys(*suffixes) | {f"train/{name}{suffix}" for name in parts for suffix in suffixes}
+
+
 COUNTS = {"train/iterations", "train/dropped", "epoch"}
 
 
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
-        ({}, keys("_step", "_epoch", "_sum") | COUNTS),
-        ({"on_step": False}, keys("", "_sum") | COUNTS),
-        ({"on_epoch": False}, keys("") | {"epoch"}),
+        ({}, means("_step", "_epoch") | keys("_sum") | COUNTS),
+        ({"on_step": False}, means("") | keys("_sum") | COUNTS),
+        ({"on_epoch": False}, means("") | {"epoch"}),
         ({"on_step": False, "on_epoch": False}, set()),
-        ({"reduce_fx": "max"}, keys("_step", "_max") | COUNTS),
-        ({"reduce_fx": ["min", "mean", "min"]}, keys("_step", "_min", "_epoch") | COUNTS),
+        ({"reduce_fx": "max"}, means("_step") | keys("_max") | COUNTS),
+        ({"reduce_fx": ["min", "mean", "min"]}, means("_step", "_epoch") | keys("_min") | COUNTS),
+        (
+            {"reduce_fx": ("p50", "p95", "p99")},
+            means("_step") | keys("_p50", "_p95", "_p99") | COUNTS,
+        ),
     ],
 )
 def test_logged_keys(cpu, arguments, expected):

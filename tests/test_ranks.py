@@ -1,39 +1,22 @@
 """Real torchrun jobs on gloo. Each rank runs the CUDA clock on a simulated driver of its own."""
 
 import json
+import socket
+import statistics
+from pathlib import Path
 
 import pytest
 from pytorch_lightning.demos.boring_classes import BoringModel
 from pytorch_lightning.loops import _TrainingEpochLoop
 
 import rank_scenarios
-from jobs import MemoryLogger, make_trainer, ms
-from torchrun import torchrun
+from jobs import make_trainer, ms
+from lightning_cudatime import CudaIterationTimer
+from torchrun import outcomes_of
 
 
 def layout(name, nodes, per_node):
     return pytest.param((nodes, per_node), id=name, marks=pytest.mark.xdist_group(name))
-
-
-class Outcome:
-    """One scenario, on all ranks."""
-
-    def __init__(self, ranks):
-        self.ranks = ranks
-        self.size = len(ranks)
-        self.logger = MemoryLogger()
-        self.logger.rows = ranks[0]["rows"]
-        self.warnings = [rank["warnings"] for rank in ranks]
-
-    @property
-    def shared(self):
-        """The epoch's figures, which must be the same on every rank."""
-        first, *others = (
-            {key: value for key, value in rank["metrics"].items() if not key.endswith("_step")}
-            for rank in self.ranks
-        )
-        assert all(other == first for other in others)
-        return first
 
 
 @pytest.fixture(
@@ -43,9 +26,7 @@ class Outcome:
 def job(request, driver_library, tmp_path_factory):
     nodes, per_node = request.param
     folder = tmp_path_factory.mktemp("ranks")
-    torchrun(rank_scenarios.__file__, driver_library, folder, nodes=nodes, per_node=per_node)
-    ranks = [json.loads((folder / f"rank{r}.json").read_text()) for r in range(nodes * per_node)]
-    return {name: Outcome([rank[name] for rank in ranks]) for name in rank_scenarios.SCENARIOS}
+    return outcomes_of(rank_scenarios, driver_library, folder, nodes, per_node)
 
 
 def test_each_reduction_covers_all_ranks(job):
@@ -56,6 +37,9 @@ def test_each_reduction_covers_all_ranks(job):
     assert outcome.shared["train/iter_time_sum"] == ms(sum(steps))
     assert outcome.shared["train/iter_time_min"] == ms(10)
     assert outcome.shared["train/iter_time_max"] == ms(max(steps))
+    assert outcome.shared["train/iter_time_p50"] == pytest.approx(
+        statistics.median(steps) / 1000, rel=0.02
+    )
     assert outcome.logger.last["train/iter_time_sum"] == outcome.shared["train/iter_time_sum"]
     assert not any(rank["advised to sync"] or rank["warnings"] for rank in outcome.ranks)
 
@@ -64,6 +48,48 @@ def test_step_rows_are_rank_zeros_own(job):
     outcome = job["speeds_differ"]
     assert outcome.logger.series("train/iter_time_step") == [(1, ms(15)), (3, ms(35))]
     assert not any("train/iter_time_step" in row for _, row in outcome.ranks[1]["rows"])
+
+
+def test_every_rank_has_the_summary_of_all_and_only_rank_zero_prints(job):
+    outcome = job["speeds_differ"]
+    summary, *others = (rank["summary"] for rank in outcome.ranks)
+    assert all(other["ranks"] == summary["ranks"] for other in others)
+    assert all(other["stages"] == summary["stages"] for other in others)
+    assert (summary["world_size"], summary["notes"]) == (outcome.size, [])
+    assert summary["run"]["train"] == ms(100)
+    for rank, row in zip(range(outcome.size), summary["ranks"], strict=True):
+        assert (row["rank"], row["host"], row["device"]) == (rank, socket.gethostname(), "cpu")
+        assert row["stages"]["train"]["device_clock"]["forward_time"] == ms(25 + rank)
+        assert row["stages"]["train"]["host_clock"]["forward_time"] == 0
+    assert [bool(rank["printed"]) for rank in outcome.ranks] == [True] + [False] * len(others)
+    assert json.loads((outcome.folder / "speeds/summary.json").read_text()) == summary
+
+
+def test_summary_says_that_sync_batchnorm_hides_waits(job):
+    summary = job["has_sync_batchnorm"].summary
+    assert not summary["sees_all_waits"]
+    assert "inside SyncBatchNorm cannot be seen" in summary["notes"][0]
+
+
+def test_throughput_is_over_all_ranks(job):
+    outcome = job["batch_sizes_differ"]
+    samples = sum(1 + rank + 5 for rank in range(outcome.size))
+    throughput = outcome.summary["stages"]["train"]["throughput"]
+    assert throughput["samples_per_second"] == pytest.approx(samples / 0.020)
+
+
+def test_regions_that_only_some_ranks_enter(job):
+    outcome = job["regions_differ"]
+    assert outcome.shared["train/region/everywhere_epoch"] == ms(6)
+    assert outcome.shared["train/region/rank 1_epoch"] == ms(6 / outcome.size)
+    assert outcome.logger.values("train/region/late_sum") == [ms(12)]
+
+
+def test_limit_on_regions_holds_for_all_ranks_together(job):
+    outcome = job["too_many_regions_together"]
+    assert len(outcome.summary["stages"]["test"]["regions"]) == 256
+    assert [len(warnings) for warnings in outcome.warnings] == [1] * outcome.size
+    assert "'1-56' and later names are ignored" in outcome.warnings[0][0]
 
 
 def test_mean_is_exact_when_counts_differ(job):
@@ -92,6 +118,15 @@ def test_rank_that_skips_validation_altogether(job):
     (message,) = outcome.warnings[0]
     assert "each rank's own" in message
     assert "allow_zero_length_dataloader_with_multiple_devices" in message
+    assert outcome.summary["stages"]["validation"]["iterations"] == 2 * 3 * (outcome.size - 1)
+
+
+def test_summary_of_a_test_that_rank_zero_skips(job):
+    outcome = job["one_rank_skips_the_test"]
+    test = outcome.summary["stages"]["test"]
+    assert test["iterations"] == 3 * (outcome.size - 1)
+    assert test["phases"]["iter_time"]["min"] == ms(4)
+    assert outcome.summary["run"]["test"] == 0
 
 
 def test_phase_of_one_rank_counts_as_zero_on_the_others(job):
@@ -111,7 +146,8 @@ def test_progress_bar_and_users_collectives_do_not_deadlock(job, name):
 )
 def test_broadcast_is_not_the_loaders_time_but_exposes_it(job):
     shared = job["slow_broadcast"].shared
-    assert shared["train/other_time_epoch"] == ms(7)
+    assert shared["train/sync_time_epoch"] == ms(7)
+    assert shared["train/other_time_epoch"] == 0
     assert shared["train/data_time_epoch"] == ms(30)
     assert shared["train/compute_time_epoch"] == ms(100)
 
@@ -128,6 +164,7 @@ def test_ranks_that_validate_after_different_batches(job):
     assert outcome.logger.last["train/iterations"] == 4 * outcome.size
     (message,) = outcome.warnings[0]
     assert "val_check_interval" in message
+    assert outcome.summary["stages"]["validation"]["iterations"] == 2 * outcome.size
 
 
 @pytest.mark.parametrize(
@@ -143,11 +180,17 @@ def test_failed_rank_still_joins(job, name, failing_rank):
 
 
 def test_three_collectives_an_epoch_and_none_in_the_loop(job):
-    assert job["counts_collectives"].logger.last["all-reduces at"] == [5] * 3 + [10] * 3
+    assert job["counts_collectives"].logger.last["collectives at"] == [5] * 3 + [10] * 3
 
 
 def test_ddp_spawn():
-    trainer = make_trainer(strategy="ddp_spawn", devices=2, limit_train_batches=3, logger=False)
+    timer = CudaIterationTimer(dirpath="run")
+    trainer = make_trainer(
+        timer, strategy="ddp_spawn", devices=2, limit_train_batches=3, logger=False
+    )
     trainer.fit(BoringModel())
     assert trainer.callback_metrics["train/iterations"] == 6
     assert trainer.callback_metrics["train/compute_time_sum"] > 0
+    assert json.loads(Path("run/summary.json").read_text())["stages"]["train"]["iterations"] == 6
+    with pytest.raises(RuntimeError, match=r"ddp_spawn, read summary\.json"):
+        timer.summary()

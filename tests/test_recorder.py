@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 import simulated_driver
 from lightning_cudatime import _core
-from virtual_time import CudaWorld
+from virtual_time import FLAT_PHASES, CudaWorld
 
 SERIES = ("train", None)
 WHOLE, FIRST, SECOND = range(3)
+REGION = len(FLAT_PHASES)
 MS = 1_000_000
 
 
@@ -34,7 +35,11 @@ def finish(world, recorder):
     recorder.end()
     world.sync()
     recorder.poll()
-    return recorder.take_epoch("train")[None]
+    return recorder.take_periods()[SERIES]
+
+
+def sums(statistics):
+    return {column: statistic.sum for column, statistic in statistics.items()}
 
 
 @pytest.mark.parametrize("cuda_version", [11000, 13000])
@@ -44,8 +49,8 @@ def test_each_phase_has_a_length_on_both_clocks(tmp_path, cuda_version):
     for _ in range(2):
         iterate(world, recorder, gpu_ms=10, host_ms=3)
     epoch = finish(world, recorder)
-    assert epoch.device.sum == {WHOLE: 23 * MS, FIRST: 3 * MS, SECOND: 20 * MS}
-    assert epoch.host.sum == {WHOLE: 6 * MS, FIRST: 6 * MS, SECOND: 0}
+    assert sums(epoch.device) == {WHOLE: 23 * MS, FIRST: 3 * MS, SECOND: 20 * MS}
+    assert sums(epoch.host) == {WHOLE: 6 * MS, FIRST: 6 * MS, SECOND: 0}
 
 
 def test_unfinished_marks_stay_pending(world):
@@ -56,7 +61,7 @@ def test_unfinished_marks_stay_pending(world):
     assert (recorder.poll(), recorder.pending(), world.now()) == ([], 1, 0)
     world.sync()
     (row,) = recorder.poll()
-    assert (row.series, row.step, row.device.sum[WHOLE]) == (SERIES, 7, 10 * MS)
+    assert (row.series, row.step, row.sum[WHOLE]) == (SERIES, 7, 10 * MS)
 
 
 def test_events_are_reused_and_given_back(world):
@@ -64,7 +69,7 @@ def test_events_are_reused_and_given_back(world):
     created = world.count("cuEventCreate")
     for _ in range(500):
         iterate(world, recorder, host_ms=2)
-    assert finish(world, recorder).device.count == 500
+    assert finish(world, recorder).device[WHOLE].count == 500
     assert world.count("cuEventCreate") == created
     recorder.close()
     recorder.close()
@@ -80,9 +85,9 @@ def test_full_ring_drops_whole_iterations_and_recovers(world):
     for _ in range(5):
         iterate(world, recorder, gpu_ms=7)
     epoch = finish(world, recorder)
-    assert epoch.host.count == 105
-    assert 5 < epoch.device.count < 5 + 32 // 2
-    assert epoch.device.min[WHOLE] == epoch.device.max[WHOLE] == 7 * MS
+    assert epoch.device[WHOLE].count + epoch.dropped[WHOLE].count == 105
+    assert 5 < epoch.device[WHOLE].count < 5 + 32 // 2
+    assert epoch.device[WHOLE].min == epoch.device[WHOLE].max == 7 * MS
 
 
 def test_short_phases_stay_exact_after_hours(world):
@@ -91,7 +96,7 @@ def test_short_phases_stay_exact_after_hours(world):
         world.host(3_600_000.0123)
         iterate(world, recorder, gpu_ms=0.003)
         recorder.end()
-    assert finish(world, recorder).device.sum[WHOLE] == 9_000
+    assert finish(world, recorder).device[WHOLE].sum == 9_000
 
 
 def test_lead_is_the_hosts_head_start(world):
@@ -132,7 +137,7 @@ def test_marks_follow_the_current_stream_and_no_phase_is_negative(world):
     world.stream = world.new_stream()
     world.gpu(5)
     recorder.count(SERIES)
-    assert finish(world, recorder).device.sum == {WHOLE: 50 * MS, FIRST: 50 * MS, SECOND: 0}
+    assert sums(finish(world, recorder).device) == {WHOLE: 50 * MS, FIRST: 50 * MS, SECOND: 0}
 
 
 @pytest.mark.parametrize("current", [-1, 0, 1], ids=["no context", "another", "its own"])
@@ -145,7 +150,7 @@ def test_works_on_any_thread_and_restores_its_context(driver_library, current):
         if current >= 0:
             world.driver.sim_make_current(current)
         iterate(world, recorder, gpu_ms=4)
-        seen.append(finish(world, recorder).device.sum[WHOLE])
+        seen.append(finish(world, recorder).device[WHOLE].sum)
         recorder.close()
         seen.extend(map(world.count, ["current device", "capture mode"]))
 
@@ -170,7 +175,11 @@ def test_iteration_with_a_mark_inside_a_capture_is_dropped(world, on_capturing_s
     recorder.count(SERIES)
     iterate(world, recorder, gpu_ms=3)
     epoch = finish(world, recorder)
-    assert (epoch.host.count, epoch.device.count, epoch.device.sum[WHOLE]) == (3, 2, 5 * MS)
+    assert (epoch.dropped[WHOLE].count, epoch.device[WHOLE].count, epoch.device[WHOLE].sum) == (
+        1,
+        2,
+        5 * MS,
+    )
     assert world.count("invalidated captures") == 0
 
 
@@ -187,13 +196,57 @@ def test_forked_child_makes_no_driver_call(world):
                 os._exit(0)
         assert os.waitpid(child, 0)[1] == 0
     assert world.count("calls from children") == 0
-    assert finish(world, recorder).device.count == 1
+    assert finish(world, recorder).device[WHOLE].count == 1
 
 
-@pytest.mark.parametrize("phase", [0, 12])
+def test_iterations_that_are_pending_at_the_close_are_dropped_with_their_host_times(world):
+    recorder = world.recorder()
+    for _ in range(3):
+        iterate(world, recorder, gpu_ms=50, host_ms=2)
+    recorder.end()
+    recorder.close()
+    dropped = recorder.take_periods()[SERIES].dropped
+    assert (dropped[WHOLE].count, dropped[FIRST].sum) == (3, 6 * MS)
+
+
+def test_regions_that_flood_the_ring_drop_no_iteration(world):
+    recorder = world.recorder(capacity=64)
+    iterate(world, recorder)
+    for _ in range(100):
+        recorder.enter_region(REGION)
+        world.gpu(1)
+        recorder.leave_region(REGION)
+    period = finish(world, recorder)
+    assert (period.device[WHOLE].sum, period.dropped) == (101 * MS, {})
+    assert 0 < recorder.missed_regions() < 100
+    assert period.device[REGION].sum == (100 - recorder.missed_regions()) * MS
+
+
+def test_region_across_iterations_counts_in_neither(world):
+    recorder = world.recorder()
+    iterate(world, recorder)
+    recorder.enter_region(REGION)
+    iterate(world, recorder)
+    recorder.leave_region(REGION)
+    assert REGION not in finish(world, recorder).device
+
+
+def test_calls_that_overlap_or_lack_a_start(world):
+    recorder = world.recorder()
+    recorder.leave_call(3)
+    recorder.enter_call(1)
+    world.host(2)
+    recorder.enter_call(2)
+    recorder.leave_call(1)
+    world.host(5)
+    recorder.leave_call(2)
+    assert sums(recorder.outside_calls().before_first) == {1: 2 * MS, 2: 5 * MS}
+
+
+@pytest.mark.parametrize("phase", [0, 6])
 def test_unknown_phase_is_refused(phase):
-    with pytest.raises(ValueError, match=f"phase {phase} is not between 1 and 11"):
-        _core.Recorder(_core.HostClock(), 32).begin(phase)
+    with pytest.raises(ValueError, match=f"column {phase} is not a phase"):
+        _core.Recorder(_core.HostClock(), 32, FLAT_PHASES).begin(phase)
 
 
 phases = st.lists(st.tuples(st.integers(1, 5), st.integers(0, 9), st.integers(0, 9)), min_size=1)
@@ -216,7 +269,7 @@ def test_phases_add_up_to_the_devices_wall_time(driver_library, iterations, poll
         device = finish(world, recorder).device
     finally:
         recorder.close()
-    whole, *parts = device.sum.values()
-    assert device.count == len(iterations)
+    whole, *parts = sums(device).values()
+    assert device[WHOLE].count == len(iterations)
     assert whole == sum(parts) == world.now()
-    assert min(device.min.values()) >= 0
+    assert min(statistic.min for statistic in device.values()) >= 0

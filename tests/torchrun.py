@@ -1,5 +1,6 @@
 """Starts real torchrun jobs on this machine."""
 
+import json
 import os
 import socket
 import subprocess
@@ -9,6 +10,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+
+from jobs import MemoryLogger
 
 
 def _free_port():
@@ -44,3 +47,33 @@ def torchrun(script, *arguments, nodes=1, per_node=2, node_environment=lambda no
         if not succeeded:
             output.seek(0)
             pytest.fail(f"torchrun failed or hung:\n{output.read()[-8000:]}")
+
+
+class Outcome:
+    """One scenario, on all ranks."""
+
+    def __init__(self, ranks, folder):
+        self.folder = folder
+        self.summary = ranks[0]["summary"]
+        self.ranks = ranks
+        self.size = len(ranks)
+        self.logger = MemoryLogger()
+        self.logger.rows = ranks[0]["rows"]
+        self.warnings = [rank["warnings"] for rank in ranks]
+
+    @property
+    def shared(self):
+        """The epoch's figures, which must be the same on every rank."""
+        first, *others = (
+            {key: value for key, value in rank["metrics"].items() if not key.endswith("_step")}
+            for rank in self.ranks
+        )
+        assert all(other == first for other in others)
+        return first
+
+
+def outcomes_of(script, driver_library, folder, nodes, per_node):
+    """Plays a module's scenarios in one job."""
+    torchrun(script.__file__, driver_library, folder, nodes=nodes, per_node=per_node)
+    ranks = [json.loads((folder / f"rank{r}.json").read_text()) for r in range(nodes * per_node)]
+    return {name: Outcome([rank[name] for rank in ranks], folder) for name in script.SCENARIOS}

@@ -8,6 +8,8 @@ import torch
 import simulated_driver
 from lightning_cudatime import _core, clocks, probes, timing
 
+FLAT_PHASES = [0] * 6  # The whole iteration, and five phases directly under it
+
 _world = None
 
 
@@ -89,7 +91,7 @@ class CudaWorld(HostWorld):
 
     def recorder(self, capacity=64):
         clock = _core.CudaClock(self.device, lambda: self.stream, self.library)
-        return _core.Recorder(clock, capacity, self.now)
+        return _core.Recorder(clock, capacity, FLAT_PHASES, self.now)
 
     def install(self, monkeypatch):
         super().install(monkeypatch)

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch.utils.data import DataLoader
 
-from jobs import Model
+from jobs import Model, slow_backward
 
 
 @functools.cache
@@ -38,3 +38,11 @@ class Spins(Model):
 
     def validation_step(self, batch, batch_idx):
         spin(self.eval_ms)
+
+
+class SpinsInEachPart(Spins):
+    def training_step(self, batch, batch_idx):
+        return slow_backward(super().training_step(batch, batch_idx), lambda: spin(20))
+
+    def on_before_optimizer_step(self, optimizer):
+        spin(6)

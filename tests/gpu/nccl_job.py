@@ -3,21 +3,24 @@
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 import torch
 
-from jobs import make_trainer
+from jobs import hooks, make_trainer
 from kernels import Spins, batches
 from lightning_cudatime import CudaIterationTimer
 
 if __name__ == "__main__":
     rank = int(os.environ["RANK"])
-    timer = CudaIterationTimer(reduce_fx=("mean", "sum", "min", "max"))
-    trainer = make_trainer(timer, accelerator="cuda", strategy="ddp", devices=1, num_nodes=2)
+    timer = CudaIterationTimer(reduce_fx=("mean", "sum", "min", "max", "p50"))
+    late = hooks(on_before_backward=lambda _: time.sleep(0.1 * rank))
+    trainer = make_trainer(timer, late, accelerator="cuda", strategy="ddp", devices=1, num_nodes=2)
     trainer.fit(Spins(10, eval_ms=5), batches(6), batches(3 + rank))
     result = {
         "backend": torch.distributed.get_backend(),
+        "ranks": timer.summary().to_dict()["ranks"],
         "metrics": {k: v.item() for k, v in trainer.callback_metrics.items() if "_step" not in k},
     }
     Path(sys.argv[1], f"rank{rank}.json").write_text(json.dumps(result))

@@ -13,10 +13,10 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader
 
-from jobs import fit, hooks
-from kernels import Spins, batches, spin
-from lightning_cudatime import CudaIterationTimer, clocks
-from lightning_cudatime.phases import Phase
+from jobs import fit, hooks, slow_backward, summarize
+from kernels import Spins, SpinsInEachPart, batches, spin
+from lightning_cudatime import CudaIterationTimer, clocks, region
+from lightning_cudatime.phases import COMPUTE, DATA, ITERATION
 from torchrun import torchrun
 
 pytestmark = [
@@ -25,19 +25,18 @@ pytestmark = [
 ]
 
 
-def typical_ms(model, loader, *callbacks):
+def typical_ms(model, loader, *callbacks, **arguments):
     """Trains on the GPU, and returns the median iteration's phases. Warm-up does not move them."""
     callbacks = [CudaIterationTimer(), *callbacks]
-    logger = fit(
-        model, loader, callbacks=callbacks, accelerator="cuda", devices=1, log_every_n_steps=1
-    )
+    arguments |= {"accelerator": "cuda", "devices": 1, "log_every_n_steps": 1}
+    logger = fit(model, loader, callbacks=callbacks, **arguments)
     assert (logger.last["train/iterations"], logger.last["train/dropped"]) == (len(loader), 0)
     return {
-        key.removeprefix("train/").removesuffix("_time_step"): (
+        key.removeprefix("train/").removesuffix("_step").removesuffix("_time"): (
             1000 * statistics.median(logger.values(key))
         )
         for key in logger.last
-        if key.endswith("_time_step")
+        if key.endswith("_step")
     }
 
 
@@ -62,7 +61,44 @@ def test_kernels_land_in_their_phases():
 
     times = typical_ms(EveryPhase(20), batches(20), hooks(on_train_batch_end=lambda _: spin(11)))
     planted = {"data": 3, "transfer": 5, "augment": 7, "compute": 20, "other": 11, "iter": 46}
+    planted |= {"forward": 20, "backward": 0, "optimizer": 0}
     assert times == {name: about(ms) for name, ms in planted.items()}
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_parts_of_the_step(precision, accumulate):
+    arguments = {"precision": precision, "accumulate_grad_batches": accumulate}
+    times = typical_ms(SpinsInEachPart(10), batches(40), **arguments)
+    assert (times["forward"], times["backward"]) == (about(10), about(20))
+    # The scaler waits for the GPU, so the update's launches show.
+    assert times["optimizer"] == pytest.approx(6 / accumulate, abs=1)
+
+
+def test_regions():
+    class HasRegions(Spins):
+        def training_step(self, batch, batch_idx):
+            with region("outer"):
+                spin(4)
+                with region("inner"):
+                    spin(6)
+            loss = super().training_step(batch, batch_idx)
+            return slow_backward(loss, region("on autograd's thread")(lambda: spin(8)))
+
+    times = typical_ms(HasRegions(20), batches(20))
+    assert (times["region/outer"], times["region/inner"]) == (about(10), about(6))
+    assert times["region/on autograd's thread"] == about(8)
+    assert (times["forward"], times["backward"]) == (about(30), about(8))
+
+
+def test_tokens_are_counted_on_the_device_without_a_wait():
+    timer = CudaIterationTimer(length_fn=torch.sum)
+    summary = summarize(Spins(50), batches(10), timer=timer, accelerator="cuda", devices=1)
+    train = summary.stages["train"]
+    assert train.throughput.tokens_per_second == pytest.approx(8 / train.phases["iter_time"].mean)
+    (own,) = (cost for cost in train.host_costs if cost.name == "CudaIterationTimer")
+    assert own.sum < 5 * 0.050  # A wait in each iteration would take twice as long.
+    assert sum(summary.run.values()) == pytest.approx(2 * summary.run["wall"])
 
 
 def test_kernel_on_another_stream_is_not_counted():
@@ -119,33 +155,33 @@ def test_lead_is_the_queued_work():
     recorder = clocks.open_timebase(torch.device("cuda", 0)).recorder
     spin(1)
     torch.cuda.synchronize()
-    recorder.begin(Phase.DATA)
+    recorder.begin(DATA)
     spin(50)
-    recorder.mark(Phase.COMPUTE)
+    recorder.mark(COMPUTE)
     torch.cuda.synchronize()
     recorder.poll()
     leads = recorder.leads()
     recorder.close()
-    assert leads[Phase.DATA] / 1e6 == about(0)
-    assert leads[Phase.COMPUTE] / 1e6 == about(50)
+    assert leads[DATA] / 1e6 == about(0)
+    assert leads[COMPUTE] / 1e6 == about(50)
 
 
 def test_marking_and_polling_inside_a_capture_leave_it_valid():
     recorder = clocks.open_timebase(torch.device("cuda", 0)).recorder
     graph, replays = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
-    recorder.begin(Phase.DATA)
+    recorder.begin(DATA)
     with torch.cuda.graph(graph):
         replays += 1
-        recorder.mark(Phase.COMPUTE)
+        recorder.mark(COMPUTE)
         recorder.poll()
     recorder.count(("train", None))
     recorder.end()
     graph.replay()
     assert replays.item() == 1
     recorder.poll()
-    epoch = recorder.take_epoch("train")[None]
+    epoch = recorder.take_periods()["train", None]
     recorder.close()
-    assert (epoch.host.count, epoch.device.count) == (1, 0)
+    assert (epoch.dropped[ITERATION].count, epoch.device) == (1, {})
 
 
 def test_graph_capture_and_replay():
@@ -153,7 +189,7 @@ def test_graph_capture_and_replay():
         def training_step(self, batch, batch_idx):
             if batch_idx == 1:
                 self.graph, self.replays = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
-                with torch.cuda.graph(self.graph):
+                with torch.cuda.graph(self.graph), region("captured"):
                     spin(15)
                     self.replays += 1
             if batch_idx >= 1:
@@ -221,3 +257,7 @@ def test_two_nccl_ranks_agree(tmp_path):
     metrics = first["metrics"]
     assert (metrics["train/iterations"], metrics["validation/iterations"]) == (12, 7)
     assert metrics["validation/iter_time_sum"] == pytest.approx(7 * metrics["validation/iter_time"])
+    assert metrics["train/sync_time_p50"] > 0
+    # The ranks share one card in time slices, so only the host's delay is of known length.
+    healthy, late = (row["stages"]["train"]["device_clock"] for row in first["ranks"])
+    assert healthy["gradient_sync_time"] - late["gradient_sync_time"] > 0.030

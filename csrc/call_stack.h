@@ -1,0 +1,43 @@
+#pragma once
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "times.h"
+
+namespace cudatime {
+
+// Whom the host works for: a callback, a logger, the garbage collector. Python has the names.
+using Payer = std::size_t;
+
+// The calls that the host is in. A call's own time leaves out the calls inside it, so that nothing
+// is counted twice.
+class CallStack {
+ public:
+  void enter(Payer payer, Nanos at) { calls_.push_back({payer, at}); }
+
+  // The call's own time. Empty if its start was not heard.
+  std::optional<Nanos> leave(Payer payer, Nanos at) {
+    // Not always the top: a collection on another thread can start in one call and end in the next.
+    const auto call = std::find_if(calls_.rbegin(), calls_.rend(),
+                                   [&](const Call& open) { return open.payer == payer; });
+    if (call == calls_.rend()) return std::nullopt;
+    const Nanos whole = at - call->since;
+    const Nanos own = std::max<Nanos>(whole - call->inside, 0);
+    if (const auto caller = std::next(call); caller != calls_.rend()) caller->inside += whole;
+    calls_.erase(std::next(call).base());
+    return own;
+  }
+
+ private:
+  struct Call {
+    Payer payer;
+    Nanos since;
+    Nanos inside = 0;
+  };
+
+  std::vector<Call> calls_;
+};
+
+}  // namespace cudatime

@@ -1,0 +1,121 @@
+"""What one rank knows of the run: its own statistics, and all ranks' up to their last meeting."""
+
+from __future__ import annotations
+
+import socket
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+
+from lightning_cudatime import probes
+from lightning_cudatime.clocks import Timebase
+from lightning_cudatime.failures import Fuse
+from lightning_cudatime.host_calls import DEVICE_WAIT
+from lightning_cudatime.rank_report import RankReport, StageReport, Work
+from lightning_cudatime.statistics import Series, Statistic, Tally, iterations_in, sums_of
+from lightning_cudatime.summarizing import OwnRun, summarize
+from lightning_cudatime.summary import Summary
+from lightning_cudatime.timing import RankTiming
+from lightning_cudatime.warm_up import count_warm_up
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+
+class Books:
+    def __init__(
+        self, trainer: Trainer, timebase: Timebase, timing: RankTiming, column_names: Sequence[str]
+    ) -> None:
+        self._trainer = trainer
+        self._recorder, self._is_cuda = timebase.recorder, timebase.is_cuda
+        self._timing = timing
+        self._column_names = column_names
+        self._own, self._own_epoch = Tally(), Tally()
+        self._shared, self._shared_epoch = Tally(), Tally()
+        self._reports: dict[int, RankReport] = {}
+        self.unshared = Tally()
+
+    def collect(self) -> None:
+        """Takes over what the recorder has finished."""
+        periods = self._recorder.take_periods()
+        fresh = Tally.of(periods, self._column_names, self._timing.host_calls.payers)
+        for tally in (self._own, self._own_epoch, self.unshared):
+            tally.add(fresh.items())
+
+    def add_shared(self, merged: Tally, reports: Sequence[RankReport]) -> None:
+        """`merged` is all ranks' `unshared`."""
+        self.unshared = Tally()
+        for tally in (self._shared, self._shared_epoch):
+            tally.add(merged.items())
+        self._reports |= {report.rank: report for report in reports}
+
+    def take_epoch(self, stage: str, *, of_all_ranks: bool) -> Tally:
+        own, shared = self._own_epoch.take(stage), self._shared_epoch.take(stage)
+        return shared if of_all_ranks else own
+
+    def own_report(self) -> RankReport:
+        device = self._trainer.strategy.root_device
+        model = f" {torch.cuda.get_device_name(device)}" if device.type == "cuda" else ""
+        stages = {
+            stage: self._report(stage, series) for stage, series in self._own.by_stage().items()
+        }
+        counts_flops = any("flops" in report.work.amounts for report in stages.values())
+        return RankReport(
+            rank=self._trainer.global_rank,
+            host=socket.gethostname(),
+            device=f"{device}{model}",
+            peak_flops=self._peak_flops if counts_flops else None,
+            hider_of_waits=self._timing.hider_of_waits,
+            missed_regions=self._recorder.missed_regions(),
+            stages=stages,
+        )
+
+    def summary(self) -> Summary:
+        outside, payers = self._recorder.outside_calls(), self._timing.host_calls.payers
+        own = OwnRun(
+            clock="cuda" if self._is_cuda else "host",
+            world_size=self._trainer.world_size,
+            rank=self._trainer.global_rank,
+            wall=self._recorder.age(),
+            startup=self._recorder.startup(),
+            stages=self._own.by_stage(),
+            outside={
+                (payers[number], during): Statistic.of(native)
+                for during, calls in (("startup", outside.before_first), ("other", outside.later))
+                for number, native in calls.items()
+                if payers[number] != DEVICE_WAIT
+            },
+            is_ahead_of_others=bool(self.unshared),
+        )
+        reports = self._reports | {own.rank: self.own_report()}
+        everything = Tally(self._shared).add(self.unshared.items())
+        return summarize(own, everything, [reports[rank] for rank in sorted(reports)])
+
+    @cached_property
+    def _peak_flops(self) -> int | None:
+        return Fuse("MFU", self._trainer.global_rank).run(probes.peak_flops, self._trainer)
+
+    def _report(self, stage: str, series: Series) -> StageReport:
+        warm_up: Counter[str] = Counter()
+        warm_up_iterations, work, steady_work = 0, [], []
+        for loader in {key.loader for key in self._own if key.stage == stage}:
+            opening = self._recorder.opening((stage, loader))
+            count = count_warm_up(opening)
+            warm_up_iterations += count
+            for times in opening[:count]:
+                warm_up.update({self._column_names[column]: ns for column, ns in times.items()})
+            work.append(self._timing.work.work((stage, loader)))
+            steady_work.append(self._timing.work.work((stage, loader), skipped=count))
+        return StageReport(
+            iterations=iterations_in(series.device),
+            dropped=iterations_in(series.dropped),
+            device=sums_of(series.device),
+            host=sums_of(series.host),
+            warm_up_iterations=warm_up_iterations,
+            warm_up=warm_up,
+            work=Work.total(work),
+            steady_work=Work.total(steady_work),
+        )

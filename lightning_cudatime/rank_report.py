@@ -1,0 +1,49 @@
+"""What a rank tells the others about itself. It is short, whatever the run's length."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Final, Literal, get_args
+
+Quantity = Literal["samples", "tokens", "flops"]
+QUANTITIES: Final[tuple[Quantity, ...]] = get_args(Quantity)
+
+
+@dataclass(frozen=True)
+class Work:
+    batches: int
+    amounts: dict[Quantity, float]  # Those that are known for every batch
+
+    @classmethod
+    def total(cls, parts: Iterable[Work]) -> Work:
+        parts = [part for part in parts if part.batches]
+        known = [name for name in QUANTITIES if parts and all(name in p.amounts for p in parts)]
+        amounts = {name: sum(part.amounts[name] for part in parts) for name in known}
+        return cls(sum(part.batches for part in parts), amounts)
+
+
+@dataclass(frozen=True)
+class StageReport:
+    """Sums since the run began, in nanoseconds by phase."""
+
+    iterations: int
+    dropped: int
+    device: dict[str, int]
+    host: dict[str, int]
+    warm_up_iterations: int
+    warm_up: Counter[str]
+    work: Work
+    steady_work: Work
+
+
+@dataclass(frozen=True)
+class RankReport:
+    rank: int
+    host: str
+    device: str
+    peak_flops: int | None
+    hider_of_waits: str | None
+    missed_regions: int
+    stages: dict[str, StageReport]

@@ -1,0 +1,37 @@
+"""The folder that a run writes to. It may be a URL, as a logger's directory may."""
+
+import json
+from datetime import datetime
+from itertools import count
+from secrets import token_hex
+
+from fsspec.core import url_to_fs
+
+from lightning_cudatime.summary import Summary
+
+
+def new_dirpath(logger_directory: str, kind: str) -> str:
+    """Some loggers give all runs one directory, and jobs can start within the same second."""
+    return f"{logger_directory}/cudatime/{datetime.now():%Y%m%d-%H%M%S}-{kind}-{token_hex(2)}"
+
+
+class RunFolder:
+    def __init__(self, dirpath: str) -> None:
+        # Resolved now, since the job may change its working directory.
+        self._files, self._root = url_to_fs(dirpath)
+        self._is_claimed = False
+        self.summary_path = f"{dirpath.rstrip('/')}/summary.json"
+
+    def write(self, summary: Summary) -> None:
+        """A reader finds the old file or the new one, never a part."""
+        target = f"{self._root}/summary.json"
+        self._files.makedirs(self._root, exist_ok=True)
+        self._files.pipe_file(f"{target}.tmp", json.dumps(summary.to_dict(), indent=1).encode())
+        if not self._is_claimed and self._files.exists(target):
+            self._files.mv(target, self._name_for_earlier_run())
+        self._is_claimed = True
+        self._files.mv(f"{target}.tmp", target)
+
+    def _name_for_earlier_run(self) -> str:
+        names = (f"{self._root}/summary-{number}.json" for number in count(1))
+        return next(name for name in names if not self._files.exists(name))

@@ -1,0 +1,122 @@
+"""Waits for other ranks are told from work, in a real torchrun job of two ranks."""
+
+import statistics
+
+import pytest
+from pytorch_lightning.loops import _TrainingEpochLoop
+
+import wait_scenarios
+from jobs import ms
+from torchrun import outcomes_of
+
+pytestmark = pytest.mark.xdist_group("waits")
+
+BROADCASTS = hasattr(_TrainingEpochLoop, "_broadcast_sigterm_tensor")  # Since Lightning 2.5.2
+PHASE_OF = {"loader": "data_time", "callback": "other_time"}
+
+
+@pytest.fixture(scope="module")
+def job(driver_library, tmp_path_factory):
+    return outcomes_of(wait_scenarios, driver_library, tmp_path_factory.mktemp("waits"), 1, 2)
+
+
+def means_by_rank(outcome):
+    return [row["stages"]["train"]["device_clock"] for row in outcome.summary["ranks"]]
+
+
+def printed(outcome):
+    return " ".join(outcome.ranks[0]["printed"].split())
+
+
+@pytest.mark.parametrize("on_host", [False, True], ids=["cuda", "host"])
+@pytest.mark.parametrize("norm", [False, True], ids=["no buffers", "BatchNorm"])
+@pytest.mark.parametrize("place", wait_scenarios.PLACES[1:])
+def test_late_rank_works_and_its_peer_waits(job, place, norm, on_host):
+    outcome = job[f"{place} {norm} {on_host}"]
+    assert outcome.summary["clock"] == ("host" if on_host else "cuda")
+    peer, late = means_by_rank(outcome)
+    healthy, _ = means_by_rank(job[f"nowhere {norm} {on_host}"])
+    assert (healthy["compute_time"], healthy["sync_time"]) == (ms(35), ms(0))
+
+    after_backward = place in ("optimizer", "callback")
+    waited = ms(45 * 11 / 12 if after_backward else 45)  # Nobody waits for the last update.
+    assert (peer["compute_time"], peer["sync_time"], late["sync_time"]) == (ms(35), waited, ms(0))
+    if after_backward and BROADCASTS:
+        assert peer["step_sync_time"] == waited
+    elif norm and place not in ("forward", "backward"):
+        assert peer["buffer_sync_time"] == waited
+    else:
+        assert peer["gradient_sync_time"] == waited
+    assert ("buffer_sync_time" in peer) == norm
+
+    phase = PHASE_OF.get(place, f"{place}_time")
+    assert late[phase] - healthy[phase] == ms(45)
+    assert printed(outcome).count("stands out") == 1
+    assert f", cpu) stands out: its {phase} is" in printed(outcome).split("Rank 1")[1]
+
+
+def test_healthy_ranks_do_not_stand_out(job):
+    outcome = job["nowhere True False"]
+    assert "buffer_sync_time" in printed(outcome)
+    assert "stands out" not in printed(outcome)
+    assert (outcome.summary["sees_all_waits"], outcome.summary["notes"]) == (True, [])
+
+
+def test_only_the_sum_of_the_waits_is_logged(job):
+    shared = job["backward True False"].shared
+    assert [key for key in shared if "sync" in key and "epoch" in key] == ["train/sync_time_epoch"]
+    assert shared["train/sync_time_sum"] == ms(12 * 45)
+    parts = ("data", "transfer", "compute", "sync", "other")
+    total = sum(shared[f"train/{part}_time_sum"] for part in parts)
+    assert total == pytest.approx(shared["train/iter_time_sum"])
+
+
+@pytest.mark.parametrize(
+    ("name", "wait_ms"),
+    [
+        ("accumulates", 7 / 4),
+        ("static_graph", 7),
+        ("manual", 7),
+        ("reentrant_checkpointing", 7),
+        ("compiled", 7),
+    ],
+)
+def test_gradient_wait(job, name, wait_ms):
+    shared = job[name].shared
+    assert shared["train/sync_time_epoch"] == ms(wait_ms)
+    assert shared["train/forward_time_epoch"] == ms(10)
+    assert shared["train/backward_time_epoch"] == ms(20)
+
+
+def test_last_gradient_is_learnt_and_learnt_again(job):
+    logger = job["last_gradient_changes"].logger
+    # Only the step that first ends on an unhooked parameter has its wait in backward.
+    assert logger.values("train/sync_time_step") == [ms(7)] * 21 + [ms(0)] + [ms(7)] * 18
+    hooks = logger.last["hooks"]
+    assert (hooks[0], hooks[19], hooks[22], hooks[39]) == (6, 1, 6, 2)
+    assert logger.last["hooks left"] == 0
+
+
+def test_strategy_whose_waits_cannot_be_seen(job):
+    outcome = job["unseen_waits"]
+    assert not outcome.summary["sees_all_waits"]
+    assert "Waits for other ranks inside Shards cannot be seen" in printed(outcome)
+    assert "gradient_sync_time" not in outcome.summary["stages"]["train"]["phases"]
+    assert outcome.shared["train/backward_time_epoch"] == ms(20)
+    assert ("Rank 1" in printed(outcome), "Rank 0" in printed(outcome)) == (True, False)
+    assert not any(outcome.warnings)
+
+
+def test_model_parallel_strategy(job):
+    outcome = job["fully_sharded"]
+    assert "inside ModelParallelStrategy cannot be seen" in outcome.summary["notes"][0]
+    assert outcome.shared["train/iterations"] == 8
+    assert outcome.shared["train/backward_time_epoch"] == ms(20)
+    assert not any(outcome.warnings)
+
+
+def test_with_ddps_own_all_reduce_on_the_real_clock(job):
+    """The peer's wait and its work are far apart, so a busy machine cannot swap them."""
+    logger = job["real_time"].logger
+    assert statistics.median(logger.values("train/sync_time_step")) > 0.035
+    assert statistics.median(logger.values("train/compute_time_step")) < 0.020

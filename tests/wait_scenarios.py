@@ -1,0 +1,223 @@
+"""Run under torchrun by test_waits.py. Rank 1 is 45 ms late in one place.
+
+Each rank has a virtual clock of its own. Here every collective of DDP and Lightning brings them to
+the same time, so a rank waits exactly as long as it would on a real one.
+"""
+
+import time
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from pytorch_lightning.strategies import DDPStrategy, ModelParallelStrategy
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from jobs import Loader, Model, hooks, make_trainer, slow_backward
+from lightning_cudatime import CudaIterationTimer, _core, clocks
+from rank_scenarios import RANK, ddp_trainer, play_all
+from virtual_time import HostWorld, gpu, host
+
+LATE_MS = 45
+PLACES = ("nowhere", "loader", "forward", "backward", "optimizer", "callback")
+SCENARIOS = {}
+
+
+class Network(Model):
+    """Forward takes 10 ms, backward 20 between its two layers, and the optimizer 5."""
+
+    def __init__(self, late=lambda place: None, norm=False):
+        super().__init__()
+        self.late = late
+        self.first = torch.nn.Linear(4, 4)
+        self.norm = torch.nn.BatchNorm1d(4) if norm else torch.nn.Identity()
+
+    def forward(self, batch):
+        self.late("forward")
+        gpu(10)
+        hidden = slow_backward(self.first(batch), lambda: (self.late("backward"), gpu(20))[1])
+        return self.layer(self.norm(hidden)).sum()
+
+    def training_step(self, batch, batch_idx):
+        return self(batch)
+
+    def on_before_optimizer_step(self, optimizer):
+        self.late("optimizer")
+        gpu(5)
+
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        self.late("loader")
+        return batch
+
+    def on_train_batch_end(self, *_):
+        self.late("callback")
+
+
+def with_comm_hook(before):
+    def hook(group, bucket):
+        before()
+        return allreduce_hook(group, bucket)
+
+    return hooks(on_fit_start=lambda trainer: trainer.model.register_comm_hook(None, hook))
+
+
+def one_rank_is_late(place, norm, on_host, world):
+    def align_clocks():
+        world.sync()
+        latest = torch.tensor(world.now())
+        dist.all_reduce(latest, dist.ReduceOp.MAX)
+        host((latest.item() - world.now()) / 1e6)
+
+    def aligned(collective):
+        return lambda *args, **kwargs: (align_clocks(), collective(*args, **kwargs))[1]
+
+    def late(here):
+        if here == place and RANK == 1:
+            gpu(LATE_MS)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if on_host:
+            patch.setattr(clocks, "open_timebase", lambda _: clocks.open_host_timebase())
+            world = HostWorld().install(patch)
+        patch.setattr(dist, "broadcast", aligned(dist.broadcast))
+        broadcast_buffers = aligned(DistributedDataParallel._default_broadcast_coalesced)
+        patch.setattr(DistributedDataParallel, "_default_broadcast_coalesced", broadcast_buffers)
+        trainer = ddp_trainer(CudaIterationTimer(), with_comm_hook(align_clocks))
+        trainer.fit(Network(late, norm), Loader(12))
+    return trainer
+
+
+for _place in PLACES:
+    for _norm in (False, True):
+        for _on_host in (False, True):
+            _name = f"{_place} {_norm} {_on_host}"
+            SCENARIOS[_name] = partial(one_rank_is_late, _place, _norm, _on_host)
+
+
+def scenario(function):
+    SCENARIOS[function.__name__] = function
+    return function
+
+
+def with_slow_gradients(model, batches=12, strategy=None, **arguments):
+    """The exchange of gradients takes the device 7 ms, and the host does not wait for it."""
+    callbacks = [CudaIterationTimer(), with_comm_hook(lambda: gpu(7))]
+    trainer = make_trainer(*callbacks, strategy=strategy or "ddp", devices=2, **arguments)
+    trainer.fit(model, Loader(batches))
+    return trainer
+
+
+@scenario
+def accumulates(world):
+    return with_slow_gradients(Network(), 60, accumulate_grad_batches=4)
+
+
+@scenario
+def static_graph(world):
+    return with_slow_gradients(Network(), strategy=DDPStrategy(static_graph=True))
+
+
+@scenario
+def manual(world):
+    class Manual(Network):
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self(batch))
+            self.optimizers().step()
+
+    model = Manual()
+    model.automatic_optimization = False
+    return with_slow_gradients(model)
+
+
+@scenario
+def reentrant_checkpointing(world):
+    class Checkpoints(Network):
+        def training_step(self, batch, batch_idx):
+            gpu(10)
+            hidden = checkpoint(self.first, batch.clone().requires_grad_(), use_reentrant=True)
+            return self.layer(slow_backward(hidden, lambda: gpu(20))).sum()
+
+    return with_slow_gradients(Checkpoints())
+
+
+@scenario
+def compiled(world):
+    model = Network()
+    model.first = torch.compile(model.first, backend="aot_eager")
+    return with_slow_gradients(model)
+
+
+@scenario
+def last_gradient_changes(world):
+    class TakesTurns(Network):
+        """The second branch is first used long after the timer has learnt the first."""
+
+        def __init__(self):
+            super().__init__()
+            self.second = torch.nn.Linear(4, 4)
+
+        def training_step(self, batch, batch_idx):
+            gpu(10)
+            branch = self.second if batch_idx >= 20 and batch_idx % 2 else self.first
+            self.hook_counts.append(
+                sum(len(each._post_accumulate_grad_hooks or ()) for each in self.parameters())
+            )
+            return self.layer(slow_backward(branch(batch), lambda: gpu(20))).sum()
+
+    model = TakesTurns()
+    model.hook_counts = []
+    strategy = DDPStrategy(find_unused_parameters=True)
+    trainer = with_slow_gradients(model, 40, strategy, log_every_n_steps=1)
+    left = sum(len(each._post_accumulate_grad_hooks) for each in model.parameters())
+    trainer.logger.log_metrics({"hooks": model.hook_counts, "hooks left": left})
+    return trainer
+
+
+@scenario
+def unseen_waits(world):
+    class Shards(DDPStrategy):
+        """Like FSDP, it has no DDP wrapper, and ranks meet inside the module's own passes."""
+
+        def configure_ddp(self):
+            pass
+
+    def late(place):
+        if place == ("loader" if RANK == 1 else "forward"):
+            gpu(LATE_MS)
+
+    trainer = make_trainer(strategy=Shards(), devices=2)
+    trainer.fit(Network(late), Loader(4))
+    return trainer
+
+
+@scenario
+def fully_sharded(world):
+    class Sharded(Network):
+        def configure_model(self):
+            fully_shard(self.first, mesh=self.device_mesh["data_parallel"])
+
+    strategy = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    trainer = make_trainer(strategy=strategy, devices=2)
+    trainer.fit(Sharded(), Loader(4))
+    return trainer
+
+
+@scenario
+def real_time(world):
+    def late(place):
+        if place == "backward" and RANK == 1:
+            time.sleep(LATE_MS / 1000)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(clocks, "open_timebase", lambda _: clocks.open_host_timebase())
+        patch.setattr(clocks, "_core", _core)
+        trainer = ddp_trainer(log_every_n_steps=1)
+        trainer.fit(Network(late), Loader(20))
+    return trainer
+
+
+if __name__ == "__main__":
+    play_all(SCENARIOS)

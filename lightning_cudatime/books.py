@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import socket
-from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -13,16 +12,19 @@ import torch
 from lightning_cudatime import probes
 from lightning_cudatime.clocks import Timebase
 from lightning_cudatime.failures import Fuse
-from lightning_cudatime.host_calls import DEVICE_WAIT
+from lightning_cudatime.phases import SECONDS_PER_NANOSECOND, SeriesKey
 from lightning_cudatime.rank_report import RankReport, StageReport, Work
-from lightning_cudatime.statistics import Series, Statistic, Tally, iterations_in, sums_of
+from lightning_cudatime.statistics import Series, Tally, iterations_in, sums_of
 from lightning_cudatime.summarizing import OwnRun, summarize
-from lightning_cudatime.summary import Summary
+from lightning_cudatime.summary import LoaderStart, Summary
 from lightning_cudatime.timing import RankTiming
-from lightning_cudatime.warm_up import count_warm_up
+from lightning_cudatime.unsteady import Unsteady, find_unsteady
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
+
+# Rank 0 reports all its host costs, as it has the loggers and the bar. The others keep it short.
+_MOST_REPORTED_COSTS = 4
 
 
 class Books:
@@ -41,7 +43,8 @@ class Books:
     def collect(self) -> None:
         """Takes over what the recorder has finished."""
         periods = self._recorder.take_periods()
-        fresh = Tally.of(periods, self._column_names, self._timing.host_calls.payers)
+        self._timing.host_calls.add(periods)
+        fresh = Tally.of(periods, self._column_names)
         for tally in (self._own, self._own_epoch, self.unshared):
             tally.add(fresh.items())
 
@@ -74,7 +77,6 @@ class Books:
         )
 
     def summary(self) -> Summary:
-        outside, payers = self._recorder.outside_calls(), self._timing.host_calls.payers
         own = OwnRun(
             clock="cuda" if self._is_cuda else "host",
             world_size=self._trainer.world_size,
@@ -82,12 +84,7 @@ class Books:
             wall=self._recorder.age(),
             startup=self._recorder.startup(),
             stages=self._own.by_stage(),
-            outside={
-                (payers[number], during): Statistic.of(native)
-                for during, calls in (("startup", outside.before_first), ("other", outside.later))
-                for number, native in calls.items()
-                if payers[number] != DEVICE_WAIT
-            },
+            outside=self._timing.host_calls.costs_outside_iterations(),
             is_ahead_of_others=bool(self.unshared),
         )
         reports = self._reports | {own.rank: self.own_report()}
@@ -99,23 +96,34 @@ class Books:
         return Fuse("MFU", self._trainer.global_rank).run(probes.peak_flops, self._trainer)
 
     def _report(self, stage: str, series: Series) -> StageReport:
-        warm_up: Counter[str] = Counter()
-        warm_up_iterations, work, steady_work = 0, [], []
-        for loader in {key.loader for key in self._own if key.stage == stage}:
-            opening = self._recorder.opening((stage, loader))
-            count = count_warm_up(opening)
-            warm_up_iterations += count
-            for times in opening[:count]:
-                warm_up.update({self._column_names[column]: ns for column, ns in times.items()})
-            work.append(self._timing.work.work((stage, loader)))
-            steady_work.append(self._timing.work.work((stage, loader), skipped=count))
+        rank, host_calls = self._trainer.global_rank, self._timing.host_calls
+        unsteady, work, steady_work = Unsteady(), [], []
+        for key, of_loader in self._own.by_series().items():
+            if key[0] == stage:
+                found = find_unsteady(of_loader.device, self._opening(key))
+                unsteady += found
+                work.append(self._timing.work.work(key))
+                steady_work.append(self._timing.work.work(key, found.warm_up_iterations))
+        starts_outside = sum(
+            cost.sum
+            for cost in host_calls.costs_outside_iterations()
+            if (cost.kind, cost.name) == ("loader_start", stage)
+        )
+        starts_inside = unsteady.loader_start * SECONDS_PER_NANOSECOND
         return StageReport(
             iterations=iterations_in(series.device),
             dropped=iterations_in(series.dropped),
             device=sums_of(series.device),
             host=sums_of(series.host),
-            warm_up_iterations=warm_up_iterations,
-            warm_up=warm_up,
+            unsteady=unsteady,
+            loader_start=LoaderStart(rank, starts_outside, starts_inside),
+            host_costs=host_calls.costs_in(stage)[: _MOST_REPORTED_COSTS if rank else None],
             work=Work.total(work),
             steady_work=Work.total(steady_work),
         )
+
+    def _opening(self, key: SeriesKey) -> list[dict[str, int]]:
+        return [
+            {self._column_names[column]: length for column, length in times.items()}
+            for times in self._recorder.opening(key)
+        ]

@@ -8,6 +8,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from lightning_cudatime import probes
+
 # All parameters are hooked until this many steps in a row have ended on a known one.
 _STEPS_TO_LEARN = 8
 # And again once in so many steps. A prime, so that no short cycle of graphs escapes the check.
@@ -15,7 +17,7 @@ _STEPS_BETWEEN_CHECKS = 251
 
 
 class LastGradient:
-    """A hook on each parameter would cost 2 us apiece, so this learns which ones come last."""
+    """A hook on each parameter and its mark cost microseconds, so this learns which come last."""
 
     def __init__(self, model: DistributedDataParallel, listener: Callable[[], object]) -> None:
         self._model = model
@@ -23,12 +25,16 @@ class LastGradient:
         self._parameters = list(model.parameters())
         self._hooks: dict[int, RemovableHandle] = {}
         self._hooks_all = False
+        # Then each step may use other parameters, and only a hook on each can tell.
+        self._graph_may_change = model.find_unused_parameters and not model.static_graph
         self._known_last: set[int] = set()
         self._steps_to_learn = _STEPS_TO_LEARN
         self._steps = 0
         self._in_shared_backward = False
         self._step_has_shared = False
         self._latest: int | None = None
+        self._is_learning = True
+        probes.keep_uncompiled(LastGradient._hear)
 
     def start_step(self) -> None:
         """Hooks change only here, where no compiled code is running."""
@@ -37,7 +43,8 @@ class LastGradient:
             self._steps += 1
             if self._steps % _STEPS_BETWEEN_CHECKS == 0:
                 self._steps_to_learn = max(self._steps_to_learn, 1)
-        if self._hooks_all != (self._steps_to_learn > 0):
+        self._is_learning = self._steps_to_learn > 0
+        if self._hooks_all != (self._is_learning or self._graph_may_change):
             self._hooks_all = not self._hooks_all
             self._hook_only(range(len(self._parameters)) if self._hooks_all else self._known_last)
 
@@ -46,17 +53,20 @@ class LastGradient:
         self._in_shared_backward = self._model.require_backward_grad_sync
         self._latest = None
 
-    def stop_backward(self) -> None:
+    def stop_backward(self) -> bool:
+        """Says whether gradients came after the last one that the listener was told of."""
         if not self._in_shared_backward:
-            return
+            return False
         self._in_shared_backward = False
-        if self._latest not in self._known_last:
+        is_new = self._latest not in self._known_last
+        if is_new:
             self._steps_to_learn = _STEPS_TO_LEARN
             if self._latest is not None:
                 self._known_last.add(self._latest)
-        elif self._hooks_all and not self._step_has_shared:
+        elif self._is_learning and not self._step_has_shared:
             self._steps_to_learn -= 1
         self._step_has_shared = True
+        return is_new and not self._is_learning
 
     def remove(self) -> None:
         self._hook_only(())
@@ -72,4 +82,5 @@ class LastGradient:
     def _hear(self, index: int, _parameter: Tensor) -> None:
         if not is_dynamo_compiling() and self._in_shared_backward:
             self._latest = index
-            self._listener()
+            if self._is_learning or index in self._known_last:
+                self._listener()

@@ -1,6 +1,6 @@
 """Finds the ranks that take longer over their own work than the others. Waiting is not work."""
 
-from statistics import median_low
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from lightning_cudatime import phases
@@ -10,7 +10,7 @@ from lightning_cudatime.summary import RankRow, Summary
 # Healthy ranks differ by a few percent of an iteration, on a busy machine by more.
 _LEAST_EXCESS = 0.1
 
-_AROUND_THE_STEP = (phases.DATA, phases.TRANSFER, phases.AUGMENT, phases.OTHER)
+_INPUT = (phases.DATA, phases.TRANSFER, phases.AUGMENT)
 _STEP_PARTS = (phases.FORWARD, phases.BACKWARD, phases.OPTIMIZER)
 
 
@@ -26,17 +26,17 @@ def find_outliers(summary: Summary, stage: str) -> list[Outlier]:
     rows = [row for row in summary.ranks if stage in row.stages and row.stages[stage].iterations]
     if len(rows) < 2:
         return []
-    columns: tuple[int, ...] = _AROUND_THE_STEP
-    if summary.sees_all_waits:  # Else a rank that only waits has the longest step.
+    columns: tuple[int, ...] = _INPUT
+    if summary.sees_all_waits:  # Else a rank that only waits could be taken for the slow one.
         columns += _STEP_PARTS if stage == "train" else (phases.COMPUTE,)
+        columns += (phases.OTHER,)
     names = [NAMES[column] for column in columns]
     means = [
         {name: row.stages[stage].device_clock.get(name, 0.0) for name in names} for row in rows
     ]
 
-    # The lower median, so that of two ranks the faster is the yardstick.
-    usual = {name: median_low(each[name] for each in means) for name in names}
-    usual_work = median_low(sum(each.values()) for each in means)
+    usual = {name: _usual(each[name] for each in means) for name in names}
+    usual_work = _usual(sum(each.values()) for each in means)
     limit = usual_work + _LEAST_EXCESS * summary.stages[stage].phases[NAMES[phases.ITERATION]].mean
 
     outliers = []
@@ -45,3 +45,9 @@ def find_outliers(summary: Summary, stage: str) -> list[Outlier]:
             _, phase = max((own[name] - usual[name], name) for name in names)
             outliers.append(Outlier(row, phase, own[phase], usual[phase]))
     return outliers
+
+
+def _usual(values: Iterable[float]) -> float:
+    """The lower quartile. Most ranks may be slow, and among many the fastest is only lucky."""
+    ascending = sorted(values)
+    return ascending[(len(ascending) - 1) // 4]

@@ -22,7 +22,7 @@ from lightning_cudatime.failures import Fuse
 from lightning_cudatime.namespaces import package_of
 from lightning_cudatime.phases import Stage
 from lightning_cudatime.summary import Payer
-from lightning_cudatime.taps import ActionTap, CallTap, ProfileBypass, Tap, Watch
+from lightning_cudatime.taps import ActionTap, CallTap, Listener, ProfileBypass, Tap, Watch
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -36,7 +36,6 @@ class Activity(Enum):
     VALIDATION_IN_FIT = auto()  # With the start of its loaders, which no hook precedes
     BROADCAST = auto()  # Of the SIGTERM flag, before each training fetch under DDP
     FETCH = auto()
-    NEXT_LOADER = auto()  # Its start, inside the fetch that has found the one before empty
     TRANSFER = auto()  # transfer_batch_to_device and on_after_batch_transfer
     AUGMENT = auto()
     BATCH_START_HOOK = auto()  # Each callback's, as with all hooks below
@@ -120,22 +119,21 @@ def tap_step(trainer: Trainer, watch: MakeWatch) -> Iterator[Tap]:
         yield CallTap(model, "_sync_buffers", watch(Activity.BUFFER_BROADCAST))
     if not trainer.lightning_module.automatic_optimization:
         # A compiled step holds these calls, and can swallow the profiler's. Both end in a graph
-        # break, so their taps do run, provided that they are not compiled in turn.
-        import_module("torch._dynamo.eval_frame").skip_code(CallTap.call.__code__)
+        # break, so their taps do run.
+        keep_uncompiled(CallTap.call)
         yield CallTap(trainer.precision_plugin, "backward", watch(Activity.MANUAL_BACKWARD))
         yield CallTap(trainer.precision_plugin, "_wrap_closure", watch(Activity.MANUAL_CLOSURE))
 
 
-def tap_evaluation_loaders(trainer: Trainer, watch: MakeWatch) -> Iterator[Tap]:
-    """For one epoch: Lightning makes a new iterator for each."""
-    iterator = trainer._active_loop._combined_loader._iterator  # type: ignore[union-attr]
+def tap_evaluation_loaders(trainer: Trainer, on_start: Listener) -> Iterator[Tap]:
+    """Hears each later loader start, inside the fetch that has found the one before empty."""
+    iterator: Any = trainer._active_loop._combined_loader._iterator  # type: ignore[union-attr]
+
+    def unless_past_the_last() -> None:
+        if iterator._iterator_idx < len(iterator.iterables):
+            on_start()
+
     if hasattr(iterator, "_load_current_iterator"):  # The loaders run one after the other.
-        next_loader = watch(Activity.NEXT_LOADER)
-
-        def unless_past_the_last() -> None:
-            if iterator._iterator_idx < len(iterator.iterables):  # type: ignore[union-attr]
-                next_loader.__enter__()
-
         yield CallTap(iterator, "_load_current_iterator", Watch([unless_past_the_last], []))
 
 
@@ -228,9 +226,13 @@ def hider_of_waits(trainer: Trainer) -> str | None:
         or (trainer.state.fn == "fit" and ddp_model(trainer) is None)
     ):
         return type(strategy).__name__
-    layers = trainer.lightning_module.modules()
-    if trainer.state.fn == "fit" and any(isinstance(it, torch.nn.SyncBatchNorm) for it in layers):
+    if trainer.state.fn != "fit":
+        return None
+    if any(isinstance(it, torch.nn.SyncBatchNorm) for it in trainer.lightning_module.modules()):
         return "SyncBatchNorm"
+    logged = trainer.fit_loop.epoch_loop._results.values()
+    if any(it.meta.on_step and it.meta.sync.should for it in logged):
+        return "self.log(on_step=True, sync_dist=True)"
     return None
 
 
@@ -242,11 +244,12 @@ def stop_progress_bar(trainer: Trainer) -> None:
 
 def logger_directory(trainer: Trainer) -> str | None:
     """Not `trainer.log_dir`, which is a broadcast and names a directory even with no logger."""
-    logger, loggers = trainer.logger, package_of(trainer).loggers
-    if logger is None:
+    logger = trainer.logger
+    if logger is None or not (logger.log_dir or logger.save_dir):
         return None
-    has_own = isinstance(logger, loggers.TensorBoardLogger | loggers.CSVLogger)
-    return logger.log_dir if has_own else logger.save_dir
+    # Where ModelCheckpoint saves. MLflow takes any other folder in `save_dir` for an experiment.
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    return logger.log_dir or f"{logger.save_dir}/{logger.name}/{version}"
 
 
 def peak_flops(trainer: Trainer) -> int | None:
@@ -317,3 +320,11 @@ def current_stream_getter(device_index: int) -> Callable[[], int]:
 def is_in_backward() -> bool:
     """Whether autograd is running this thread, as it does with one for each GPU."""
     return torch._C._current_graph_task_id() != -1
+
+
+def keep_uncompiled(function: Callable[..., object]) -> None:
+    """torch.compile would take it for new code to compile when it runs after a graph break.
+
+    Unlike `torch.compiler.disable`, this breaks no graph where the function is traced through.
+    """
+    import_module("torch._dynamo.eval_frame").skip_code(function.__code__)

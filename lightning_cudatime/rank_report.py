@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Final, Literal, get_args
+
+from lightning_cudatime.summary import HostCost, LoaderStart
+from lightning_cudatime.unsteady import Unsteady
 
 Quantity = Literal["samples", "tokens", "flops"]
 QUANTITIES: Final[tuple[Quantity, ...]] = get_args(Quantity)
@@ -32,8 +34,9 @@ class StageReport:
     dropped: int
     device: dict[str, int]
     host: dict[str, int]
-    warm_up_iterations: int
-    warm_up: Counter[str]
+    unsteady: Unsteady
+    loader_start: LoaderStart
+    host_costs: list[HostCost]
     work: Work
     steady_work: Work
 

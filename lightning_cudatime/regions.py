@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from threading import get_ident
 from typing import ParamSpec, TypeVar
 
@@ -18,6 +19,8 @@ from lightning_cudatime.phases import MOST_REGIONS, NAMES, REGION_PREFIX
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_RETURN_BEFORE_THEY_WORK = (isgeneratorfunction, iscoroutinefunction, isasyncgenfunction)
 
 _running: list[Regions] = []
 if hasattr(os, "register_at_fork"):  # A loader's worker is not the loop.
@@ -62,6 +65,12 @@ class Region:
             regions.leave(self._name)
 
     def __call__(self, function: Callable[P, T]) -> Callable[P, T]:
+        if any(is_kind(function) for is_kind in _RETURN_BEFORE_THEY_WORK):
+            raise TypeError(
+                f"region({self._name!r}) cannot decorate {function!r}, which returns before it has "
+                "done its work. Use `with region(...)` inside it."
+            )
+
         def timed(*args: P.args, **kwargs: P.kwargs) -> T:
             if is_dynamo_compiling():
                 return function(*args, **kwargs)

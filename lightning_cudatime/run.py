@@ -103,7 +103,8 @@ class Run:
         self._recorder.close()
         summary = self.summary()
         self._write(summary)
-        if summary and prints and self._options.print_summary and self._trainer.is_global_zero:
+        prints = prints and self._options.print_summary and self._trainer.is_global_zero
+        if prints and summary and summary.stages:  # The Tuner's runs have none.
             self._summary_fuse.run(self._print, summary)
         return summary
 

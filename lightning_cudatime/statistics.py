@@ -9,12 +9,11 @@ from typing import Literal, NamedTuple
 
 from lightning_cudatime import _core
 from lightning_cudatime.phases import ITERATION, NAMES, SECONDS_PER_NANOSECOND, Loader, SeriesKey
-from lightning_cudatime.summary import Payer
 
 WHOLE = NAMES[ITERATION]
 
-# The measured iterations on either clock, the dropped ones on the host's, and the host's calls.
-Measure = Literal["device", "host", "dropped", "calls"]
+# The measured iterations on either clock, and the dropped ones on the host's.
+Measure = Literal["device", "host", "dropped"]
 
 
 class Key(NamedTuple):
@@ -22,11 +21,10 @@ class Key(NamedTuple):
     loader: Loader
     measure: Measure
     name: str  # Of a phase or a region
-    payer: Payer | None = None
 
     @property
     def has_bins(self) -> bool:
-        return self.measure in ("device", "dropped")
+        return self.measure != "host"
 
 
 @dataclass(frozen=True)
@@ -87,12 +85,7 @@ class Statistic:
 
 class Tally(dict[Key, Statistic]):
     @classmethod
-    def of(
-        cls,
-        periods: Mapping[SeriesKey, _core.Period],
-        column_names: Sequence[str],
-        payers: Sequence[Payer],
-    ) -> Tally:
+    def of(cls, periods: Mapping[SeriesKey, _core.Period], column_names: Sequence[str]) -> Tally:
         tally = cls()
         for (stage, loader), period in periods.items():
             times: dict[Measure, dict[int, _core.Statistic]] = {
@@ -103,9 +96,6 @@ class Tally(dict[Key, Statistic]):
             for measure, columns in times.items():
                 for column, native in columns.items():
                     tally[Key(stage, loader, measure, column_names[column])] = Statistic.of(native)
-            for (payer, column), native in period.calls.items():
-                key = Key(stage, loader, "calls", column_names[column], payers[payer])
-                tally[key] = Statistic.of(native)
         return tally
 
     def add(self, items: Iterable[tuple[Key, Statistic]]) -> Tally:
@@ -120,10 +110,7 @@ class Tally(dict[Key, Statistic]):
         series: dict[SeriesKey, Series] = {}
         for key, statistic in self.items():
             of_key = series.setdefault((key.stage, key.loader), Series())
-            if key.payer is None:
-                getattr(of_key, key.measure)[key.name] = statistic
-            else:
-                of_key.calls[key.payer, key.name] = statistic
+            getattr(of_key, key.measure)[key.name] = statistic
         return series
 
     def by_stage(self) -> dict[str, Series]:
@@ -138,7 +125,6 @@ class Series:
     device: dict[str, Statistic] = field(default_factory=dict)
     host: dict[str, Statistic] = field(default_factory=dict)
     dropped: dict[str, Statistic] = field(default_factory=dict)
-    calls: dict[tuple[Payer, str], Statistic] = field(default_factory=dict)
 
 
 def iterations_in(times: Mapping[str, Statistic]) -> int:

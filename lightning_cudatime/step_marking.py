@@ -60,9 +60,9 @@ class StepMarker:
             self._enter(GRADIENT_SYNC)
 
     def stop_backward(self) -> None:
+        if self._last_gradient and self._last_gradient.stop_backward():
+            self._recorder.relabel(BACKWARD)
         self.expect_update()
-        if self._last_gradient:
-            self._last_gradient.stop_backward()
 
     def expect_update(self) -> None:
         self._enter(OPTIMIZER, may_be_forward=True)

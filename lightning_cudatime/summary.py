@@ -29,11 +29,12 @@ class Payer(NamedTuple):
 
 @dataclass(frozen=True)
 class HostCost:
-    """The host's time in one payer's calls, without that of other payers' calls inside them."""
+    """One rank's host time in one payer's calls, without other payers' calls inside them."""
 
     kind: PayerKind
     name: str
     during: str  # A phase; outside the iterations, "startup" or "other"
+    rank: int
     calls: int
     sum: float
     max: float
@@ -50,7 +51,7 @@ class Distribution:
     p50: float
     p95: float
     p99: float
-    steady_mean: float  # Without the warm-up
+    steady_mean: float  # Without the warm-up and the start of loaders
     host_mean: float  # On the host's clock
 
 
@@ -58,13 +59,14 @@ class Distribution:
 class WarmUp:
     iterations: int  # On all ranks together
     sum: float
-    excess: float  # How much longer they took than steady ones, on a rank
+    excess: float  # How much longer they took than steady ones, on the rank that lost most
 
 
 @dataclass(frozen=True)
 class LoaderStart:
-    """On the rank whose `run` the summary has."""
+    """On the rank on which it took longest."""
 
+    rank: int
     outside_iterations: float
     inside_iterations: float
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from rich.bar import Bar
 from rich.console import Console, RenderableType
@@ -15,30 +15,32 @@ from lightning_cudatime.phases import ITERATION, LOADER_START, NAMES, PHASES
 from lightning_cudatime.summary import HostCost, StageSummary, Summary
 
 _WHOLE = NAMES[ITERATION]
-_NAME_WIDTH, _BAR_WIDTH = 32, 18
-_MOST_COSTS, _MOST_REGIONS, _MOST_RANKS = 4, 6, 3
+_WIDTH, _NAME_WIDTH, _FIGURES_WIDTH, _BAR_WIDTH = 80, 38, 28, 14
+_MOST_REGIONS, _MOST_RANKS = 6, 3
 # Details below this share of an iteration, or of the run, are left to summary.json.
 _LEAST_SHARE = 0.01
 
 
 def print_summary(summary: Summary, path: str | None = None) -> None:
     console = Console(highlight=False)
-    console.width = min(console.width, 80)
+    console.width = min(console.width, _WIDTH)
     _Printer(console).print(summary, path)
 
 
 class _Printer:
     def __init__(self, console: Console) -> None:
         self._console = console
+        self._name_width = max(min(_NAME_WIDTH, console.width - _FIGURES_WIDTH), 12)
+        self._has_bars = console.width == _WIDTH
         self._parts: list[RenderableType] = []
 
     def print(self, summary: Summary, path: str | None) -> None:
-        ranks = "1 rank" if summary.world_size == 1 else f"{summary.world_size:,} ranks"
+        ranks = _counted(summary.world_size, "rank")
         clock = "GPU clock" if summary.clock == "cuda" else "host clock"
         self._parts += ["", Text(f"CudaIterationTimer: {ranks}, {clock}", "bold")]
         for name, stage in summary.stages.items():
             if stage.iterations:
-                self._add_phases(name, stage)
+                self._add_phases(summary, name, stage)
                 self._add_remarks(_remarks(summary, name, stage), indent=2)
         self._add_run(summary)
         self._add_remarks(summary.notes, indent=0)
@@ -51,19 +53,19 @@ class _Printer:
         # Not to the console's own file, which would bypass a live progress bar.
         print("\n".join(lines), flush=True)
 
-    def _add_phases(self, name: str, stage: StageSummary) -> None:
+    def _add_phases(self, summary: Summary, name: str, stage: StageSummary) -> None:
         whole = stage.phases[_WHOLE].mean
-        table = self._add_table(f"{name}, {stage.iterations:,} iterations", "mean", "p95")
+        table = self._add_table(f"{name}, {_counted(stage.iterations, 'iteration')}", "mean", "p95")
+        rows = {row.rank: row.stages[name] for row in summary.ranks if name in row.stages}
         for column, phase in enumerate(PHASES):
-            times = stage.phases.get(phase.name)
-            if times and column != LOADER_START:
-                depth = 1 + (column != ITERATION) + (phase.parent != ITERATION)
+            depth = 1 + (column != ITERATION) + (phase.parent != ITERATION)
+            if column != LOADER_START and (times := stage.phases.get(phase.name)):
                 self._add_row(table, depth, phase.name, times.mean, whole, p95=times.p95)
-
-        iterations = stage.iterations + stage.dropped
-        in_other = [cost for cost in stage.host_costs if cost.during == "other_time"]
-        for cost in _notable(in_other, whole * iterations):
-            self._add_row(table, 3, _label(cost), cost.sum / iterations, None)
+            for cost in stage.host_costs:
+                mean = cost.sum / (rows[cost.rank].iterations + rows[cost.rank].dropped)
+                if cost.during == phase.name and mean > _LEAST_SHARE * whole:
+                    where = f"rank {cost.rank}" if summary.world_size > 1 else ""
+                    self._add_cost(table, depth + 1, cost, mean, where)
 
         regions = sorted(stage.regions.items(), key=lambda region: -region[1].mean)
         for region, times in regions[:_MOST_REGIONS]:
@@ -74,20 +76,21 @@ class _Printer:
         table = self._add_table("whole run", "total", "")
         for name, seconds in summary.run.items():
             self._add_row(table, 1 + (name != "wall"), name, seconds, wall)
-            costs = [cost for cost in summary.outside_iterations if cost.during == name]
-            for cost in _notable(costs, wall):
-                self._add_row(table, 3, _label(cost), cost.sum, None)
+            for cost in summary.outside_iterations:
+                if cost.during == name and cost.sum > _LEAST_SHARE * wall:
+                    self._add_cost(table, 3, cost, cost.sum, where="")
 
     def _add_table(self, title: str, *figures: str) -> Table:
-        overflow = "crop" if self._console.options.ascii_only else "ellipsis"
         table = Table(
-            Column(title, width=_NAME_WIDTH, no_wrap=True, overflow=overflow),  # type: ignore[arg-type]
+            Column(title, width=self._name_width, no_wrap=True, overflow="crop"),
             *(Column(figure, width=9, justify="right", no_wrap=True) for figure in figures),
             Column("share", width=5, justify="right"),
-            Column(max_width=_BAR_WIDTH, no_wrap=True, overflow="crop"),
             box=None,
             padding=(0, 1, 0, 0),
+            pad_edge=False,
         )
+        if self._has_bars:
+            table.add_column(width=_BAR_WIDTH)
         self._parts += ["", table]
         return table
 
@@ -97,20 +100,29 @@ class _Printer:
         depth: int,
         name: str,
         seconds: float,
-        whole: float | None,
+        whole: float,
         p95: float | None = None,
     ) -> None:
-        """With no `whole`, it is host time, which may be hidden behind the device's work."""
-        cells: list[RenderableType] = [self._text("  " * depth + name), duration(seconds)]
-        cells.append("" if p95 is None else duration(p95))
-        if whole is None:
-            table.add_row(*cells, "", "on the host", style="dim")
-            return
         share = min(seconds / whole, 1) if whole else 0
         bar: RenderableType = Bar(1, 0, share, width=_BAR_WIDTH, color="cyan")
         if self._console.options.ascii_only:
             bar = "#" * round(share * _BAR_WIDTH)
-        table.add_row(*cells, f"{share:.0%}", bar)
+        figures = duration(seconds), "" if p95 is None else duration(p95), f"{share:.0%}"
+        table.add_row(self._name(depth, name), *figures, *[bar] * self._has_bars)
+
+    def _add_cost(
+        self, table: Table, depth: int, cost: HostCost, seconds: float, where: str
+    ) -> None:
+        """It gets no share, since the device's work may hide it."""
+        name = f"{cost.name} loader start" if cost.kind == "loader_start" else cost.name
+        table.add_row(self._name(depth, name), duration(seconds), where, "host", style="dim")
+
+    def _name(self, depth: int, name: str) -> Text:
+        """Long names lose their middle, since hooks and layers differ at the end."""
+        shown, room = self._text(name).plain, max(self._name_width - 2 * depth, 6)
+        if len(shown) > room:
+            shown = f"{shown[: room // 3]}..{shown[room // 3 + 2 - room :]}"
+        return Text("  " * depth + shown)
 
     def _add_remarks(self, remarks: Iterable[str], indent: int) -> None:
         self._parts += [Padding.indent(self._text(remark), indent) for remark in remarks]
@@ -126,26 +138,25 @@ def _remarks(summary: Summary, name: str, stage: StageSummary) -> Iterator[str]:
     if len(stage.regions) > _MOST_REGIONS:
         yield f"{len(stage.regions) - _MOST_REGIONS} shorter regions are not shown."
 
+    noticeable = _LEAST_SHARE * summary.run["wall"]
+    if stage.warm_up.excess > noticeable:
+        yield f"Warm-up added {duration(stage.warm_up.excess)}."
+    start = stage.loader_start
+    if (seconds := start.inside_iterations + start.outside_iterations) > noticeable:
+        where = f" on rank {start.rank}" if summary.world_size > 1 else ""
+        inside = duration(start.inside_iterations)
+        yield f"Starting loaders took {duration(seconds)}{where}, {inside} of it in data_time."
+
     rates = stage.steady_throughput
     amounts = [
         (rates.samples_per_second, "{:,.1f} samples/s"),
         (rates.tokens_per_second, "{:,.0f} tokens/s"),
-        (rates.flops_per_second and rates.flops_per_second / 1e12, "{:,.3g} TFLOP/s"),
+        (rates.flops_per_second and rates.flops_per_second / 1e12, "{:,.2f} TFLOP/s"),
         (rates.mfu, "MFU {:.1%}"),
     ]
-    steady = [form.format(amount) for amount, form in amounts if amount is not None]
-    if stage.warm_up.iterations:
-        steady.insert(0, f"iter_time {duration(stage.phases[_WHOLE].steady_mean)}")
-        yield f"Warm-up added {duration(stage.warm_up.excess)}. After it: {', '.join(steady)}."
-    elif steady:
-        yield f"{', '.join(steady)}."
-
-    inside, outside = stage.loader_start.inside_iterations, stage.loader_start.outside_iterations
-    if inside + outside > _LEAST_SHARE * summary.run["wall"]:
-        yield (
-            f"Starting loaders took {duration(inside + outside)}, "
-            f"{duration(inside)} of it in data_time."
-        )
+    steady = [f"iter_time {duration(stage.phases[_WHOLE].steady_mean)}"]
+    steady += [form.format(amount) for amount, form in amounts if amount is not None]
+    yield f"Steady: {', '.join(steady)}."
 
     outliers = find_outliers(summary, name)
     yield from map(_describe, outliers[:_MOST_RANKS])
@@ -157,16 +168,12 @@ def _describe(outlier: Outlier) -> str:
     row = outlier.row
     return (
         f"Rank {row.rank} ({row.host}, {row.device}) stands out: its {outlier.phase} is "
-        f"{duration(outlier.seconds)}, the others' {duration(outlier.usual)}."
+        f"{duration(outlier.seconds)}, the faster ranks' {duration(outlier.usual)}."
     )
 
 
-def _notable(costs: Sequence[HostCost], whole: float) -> list[HostCost]:
-    return [cost for cost in costs[:_MOST_COSTS] if cost.sum > _LEAST_SHARE * whole]
-
-
-def _label(cost: HostCost) -> str:
-    return f"{cost.name} loader start" if cost.kind == "loader_start" else cost.name
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def duration(seconds: float) -> str:

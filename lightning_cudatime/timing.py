@@ -59,7 +59,7 @@ class RankTiming:
         self._in_training_loop = False
         self._batch_end_heard = False
         self._next_poll = 0
-        self.host_calls = HostCalls(self._recorder)
+        self.host_calls = HostCalls(self._recorder, trainer.global_rank)
         self.work = WorkCounter(options, trainer.lightning_module, trainer.global_rank)
         self.hider_of_waits: str | None = None
         self._own_time = self.host_calls.watch(Payer("callback", type(callback).__name__))
@@ -78,7 +78,8 @@ class RankTiming:
     def enter_evaluation(self, stage: Stage) -> None:
         self._enter_loop(stage)
         self._marker.start_loader()
-        _replace(self._loader_taps, probes.tap_evaluation_loaders(self._trainer, self._watch))
+        on_start = self._fuse.protect(self._marker.start_loader_in_fetch)
+        _replace(self._loader_taps, probes.tap_evaluation_loaders(self._trainer, on_start))
 
     def finish_batch(self, stage: Stage, loader: Loader, batch: Any) -> None:
         if stage == "train":  # The taps have seen to it, unless they are no longer called.
@@ -107,6 +108,7 @@ class RankTiming:
                     self._recorder.cut_row(series, batches - 1)
             self.poll()
         self.work.read_from_device()
+        self._look_for_hidden_waits()
 
     def poll(self) -> None:
         try:
@@ -126,6 +128,9 @@ class RankTiming:
             return False
         self._next_poll = now + _POLL_INTERVAL_NANOSECONDS
         return True
+
+    def _look_for_hidden_waits(self) -> None:
+        self.hider_of_waits = self.hider_of_waits or probes.hider_of_waits(self._trainer)
 
     def _writes_rows(self) -> bool:
         return self._has_row_readers and probes.row_interval(self._trainer) > 0
@@ -147,7 +152,6 @@ class RankTiming:
             Activity.VALIDATION_IN_FIT: (marker.leave_loop, self._continue_training_loop),
             Activity.BROADCAST: (marker.start_broadcast, None),
             Activity.FETCH: (marker.start_fetch, marker.stop_fetch),
-            Activity.NEXT_LOADER: (marker.start_loader_in_fetch, None),
             Activity.TRANSFER: (marker.start_transfer, marker.stop_transfer),
             Activity.AUGMENT: (marker.start_augment, None),
             Activity.BATCH_START_HOOK: (marker.start_batch_hook, None),
@@ -168,7 +172,7 @@ class RankTiming:
 
     def _enter_loop(self, stage: Stage) -> None:
         self._next_poll = 0
-        self.hider_of_waits = probes.hider_of_waits(self._trainer)
+        self._look_for_hidden_waits()
         augments = probes.overrides(self._trainer, "on_after_batch_transfer")
         self._marker.enter_loop(stage, augments=augments)
 

@@ -19,7 +19,10 @@ Amount = float | Tensor  # A tensor is on a device, and is read only at an epoch
 Measure = Callable[[Any], Amount | None]
 
 # A batch of more is too slow to search in each iteration, or holds itself.
-_MOST_PARTS = 2048
+_MOST_PARTS = 256
+# A longer list of things that are alike may hold one for each sample, not one for each field.
+_MOST_FIELDS = 4
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 class WorkCounter:
@@ -38,8 +41,9 @@ class WorkCounter:
     def count(self, series: SeriesKey, batch: Any, batches_taken: int) -> None:
         """A step that takes `dataloader_iter` may have taken more batches than this last one."""
         totals = self._totals.get(series) or self._start(series)
-        if batches_taken > 1 and not self._options.batch_size_fn:
-            totals["samples"].is_known = False
+        if batches_taken > 1:
+            for quantity in totals.keys() - {"flops"}:
+                totals[quantity].is_known = False
         for total in totals.values():
             total.add(batch)
 
@@ -125,14 +129,22 @@ def infer_batch_size(batch: Any) -> int | None:
     parts = [batch]
     for part in parts:  # It grows as containers are opened.
         if isinstance(part, Tensor):
-            if shape := part.shape:
-                sizes.add(shape[0])
+            try:
+                if shape := part.shape:
+                    sizes.add(shape[0])
+            except RuntimeError:  # A nested tensor has no shape.
+                return None
         elif isinstance(part, (list, tuple)):
+            if len(part) > _MOST_FIELDS:
+                if _SCALARS.issuperset(map(type, part)):
+                    continue
+                if len({(type(item), getattr(item, "ndim", None)) for item in part}) == 1:
+                    return None
             parts += part
         elif isinstance(part, (dict, Mapping)):  # The test for a dict is much the faster.
             parts += part.values()
         elif hasattr(type(part), "__array_interface__"):
-            sizes.update(part.shape[:1])
+            sizes.update(getattr(part, "shape", ())[:1])
         elif is_dataclass(part):
             parts += (getattr(part, field.name) for field in fields(part))
         if len(parts) > _MOST_PARTS:

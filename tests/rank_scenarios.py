@@ -15,7 +15,7 @@ import torch
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
 
-from jobs import Loader, Model, Stream, hooks, make_trainer, timer_warnings
+from jobs import Loader, MemoryLogger, Model, Stream, hooks, make_trainer, timer_warnings
 from lightning_cudatime import CudaIterationTimer, marking, region
 from virtual_time import CudaWorld, gpu, host
 
@@ -132,6 +132,30 @@ def has_sync_batchnorm(world):
 
     trainer = ddp_trainer()
     trainer.fit(Normalises(), Loader(1))
+    return trainer
+
+
+@scenario
+def hosts_differ(world):
+    class SlowLogger(MemoryLogger):
+        def log_metrics(self, metrics, step=None):
+            host(30 * (RANK == 0 and "loss" in metrics))
+
+    class Logs(Model):
+        def training_step(self, batch, batch_idx):
+            self.log("loss", 1.0)
+            return self.work(10)
+
+    slow = hooks("Slow", on_train_batch_start=lambda _: host(8 * (RANK == 1)))
+    trainer = ddp_trainer(CudaIterationTimer(), slow, logger=SlowLogger(), log_every_n_steps=1)
+    trainer.fit(Logs(waits=True), Loader(4, start_ms=100 * (RANK == 1)))
+    return trainer
+
+
+@scenario
+def all_but_rank_zero_are_slow(world):
+    trainer = ddp_trainer()
+    trainer.test(Model(eval_ms=[20] + [10] * 5 if RANK == 0 else 50), Loader(6))
     return trainer
 
 

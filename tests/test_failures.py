@@ -121,7 +121,7 @@ def test_bug_in_the_timer(cpu, monkeypatch, owner, name, monitor):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(books, "summarize"), (books, "count_warm_up"), (table, "find_outliers"), (json, "dumps")],
+    [(books, "summarize"), (books, "find_unsteady"), (table, "find_outliers"), (json, "dumps")],
 )
 def test_bug_in_the_summary_leaves_the_logged_figures(cpu, monkeypatch, owner, name):
     monkeypatch.setattr(owner, name, lambda *_, **__: 1 / 0)

@@ -98,7 +98,7 @@ def tally_of(iterations):
             recorder.leave_region(REGION)
     recorder.end()
     recorder.poll()
-    return Tally.of(recorder.take_periods(), [*NAMES, "region/r"], [])
+    return Tally.of(recorder.take_periods(), [*NAMES, "region/r"])
 
 
 @seeded

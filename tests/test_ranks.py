@@ -78,6 +78,30 @@ def test_throughput_is_over_all_ranks(job):
     assert throughput["samples_per_second"] == pytest.approx(samples / 0.020)
 
 
+def test_evaluation_takes_as_long_as_its_slowest_rank(job):
+    outcome = job["counts_differ"]
+    validation = outcome.summary["stages"]["validation"]
+    seconds = (2 + outcome.size) * 0.010
+    rate = validation["throughput"]["samples_per_second"]
+    assert rate == pytest.approx(2 * validation["iterations"] / seconds)
+
+
+def test_cost_of_one_rank_is_not_spread_over_all(job):
+    outcome = job["hosts_differ"]
+    train = outcome.summary["stages"]["train"]
+    costs = [(cost["name"], cost["rank"], cost["sum"]) for cost in train["host_costs"][:2]]
+    assert costs == [("SlowLogger", 0, ms(4 * 30)), ("Slow", 1, ms(4 * 8))]
+    assert "SlowLogger 30.00 ms rank 0 host" in outcome.printed
+    assert "Starting loaders took 200.00 ms on rank 1" in outcome.printed
+
+
+def test_slow_majority_stands_out_and_warm_up_is_each_ranks_own(job):
+    outcome = job["all_but_rank_zero_are_slow"]
+    assert outcome.printed.count("stands out") == outcome.size - 1
+    assert "Rank 0" not in outcome.printed
+    assert outcome.summary["stages"]["test"]["warm_up"]["excess"] == ms(10)
+
+
 def test_regions_that_only_some_ranks_enter(job):
     outcome = job["regions_differ"]
     assert outcome.shared["train/region/everywhere_epoch"] == ms(6)

@@ -162,3 +162,8 @@ def test_region_with_several_loaders_and_two_timers(cpu):
 def test_bad_name(name, error, message):
     with pytest.raises(error, match=message):
         region(name)
+
+
+def test_generator_cannot_be_decorated():
+    with pytest.raises(TypeError, match="returns before it has done its work"):
+        region("lazy")(lambda: (yield))

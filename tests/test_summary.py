@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from pytorch_lightning.callbacks import RichProgressBar
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
+from pytorch_lightning.tuner import Tuner
 
 from jobs import (
     Loader,
@@ -121,7 +122,9 @@ def test_loggers_directory_may_be_a_url(cpu):
         save_dir = "memory://bucket/logs"
 
     summary = summarize(Model(), Loader(1), logger=Remote())
-    (content,) = fsspec.filesystem("memory").cat("bucket/logs/cudatime/*/*").values()
+    (content,) = (
+        fsspec.filesystem("memory").cat("bucket/logs/memory/version_0/cudatime/*/*").values()
+    )
     assert json.loads(content) == summary.to_dict()
     assert list(Path().iterdir()) == []
 
@@ -158,35 +161,36 @@ def test_run_that_ends_early_keeps_its_figures(cuda, capsys, error, prints):
 TABLE = """
 CudaIterationTimer: 1 rank, GPU clock
 
-train, 40 iterations                  mean       p95 share
-  iter_time                       52.50 ms  40.00 ms  100% ██████████████████
-    data_time                      0.00 ms   0.00 ms    0%
-    transfer_time                  0.00 ms   0.00 ms    0%
-    compute_time                  47.50 ms  35.02 ms   90% ████████████████▎
-      forward_time                22.50 ms  10.00 ms   43% ███████▋
-      backward_time               20.00 ms  20.00 ms   38% ██████▊
-      optimizer_time               5.00 ms   5.00 ms   10% █▋
-    other_time                     5.00 ms   5.00 ms   10% █▋
-      Ema                          5.00 ms                 on the host
-  region/attention                 4.00 ms   4.00 ms    8% █▎
-  Warm-up added 500.00 ms. After it: iter_time 40.00 ms, 50.0 samples/s.
+train, 40 iterations                        mean       p95 share
+  iter_time                             52.50 ms  40.00 ms  100% ██████████████
+    data_time                            0.00 ms   0.00 ms    0%
+    transfer_time                        0.00 ms   0.00 ms    0%
+    compute_time                        47.50 ms  35.02 ms   90% ████████████▋
+      forward_time                      22.50 ms  10.00 ms   43% ██████
+      backward_time                     20.00 ms  20.00 ms   38% █████▎
+      optimizer_time                     5.00 ms   5.00 ms   10% █▎
+    other_time                           5.00 ms   5.00 ms   10% █▎
+      Ema                                5.00 ms            host
+  region/attention                       4.00 ms   4.00 ms    8% █
+  Warm-up added 500.00 ms.
   Starting loaders took 800.00 ms, 0.00 ms of it in data_time.
+  Steady: iter_time 40.00 ms, 50.0 samples/s.
 
-validation, 10 iterations             mean       p95 share
-  iter_time                        5.00 ms   5.00 ms  100% ██████████████████
-    data_time                      0.00 ms   0.00 ms    0%
-    transfer_time                  0.00 ms   0.00 ms    0%
-    compute_time                   5.00 ms   5.00 ms  100% ██████████████████
-    other_time                     0.00 ms   0.00 ms    0%
-  400.0 samples/s.
+validation, 10 iterations                   mean       p95 share
+  iter_time                              5.00 ms   5.00 ms  100% ██████████████
+    data_time                            0.00 ms   0.00 ms    0%
+    transfer_time                        0.00 ms   0.00 ms    0%
+    compute_time                         5.00 ms   5.00 ms  100% ██████████████
+    other_time                           0.00 ms   0.00 ms    0%
+  Steady: iter_time 5.00 ms, 400.0 samples/s.
 
-whole run                            total           share
-  wall                              2.95 s            100% ██████████████████
-    startup                      800.00 ms             27% ████▉
-      train loader start         800.00 ms                 on the host
-    train                           2.10 s             71% ████████████▊
-    validation                    50.00 ms              2% ▎
-    other                          0.00 ms              0%
+whole run                                  total           share
+  wall                                    2.95 s            100% ██████████████
+    startup                            800.00 ms             27% ███▊
+      train loader start               800.00 ms            host
+    train                                 2.10 s             71% █████████▉
+    validation                          50.00 ms              2% ▏
+    other                                0.00 ms              0%
 """
 
 
@@ -223,6 +227,35 @@ def test_table_comes_after_the_progress_bar(cpu, capsys):
     assert ("Epoch" in before, "Epoch" in after) == (True, False)
 
 
+@pytest.mark.parametrize("columns", [60, 80, 200])
+def test_every_figure_is_readable_at_any_width(cpu, capsys, monkeypatch, columns):
+    class ModuleWithAVeryLongName(Model):
+        def on_train_batch_start(self, *_):
+            host(100)
+
+        def on_train_batch_end(self, *_):
+            host(200)
+
+        def on_after_backward(self):
+            host(300)
+
+    monkeypatch.setenv("COLUMNS", str(columns))
+    summarize(ModuleWithAVeryLongName(400), Loader(1))
+    printed = capsys.readouterr().out
+    assert max(map(len, printed.splitlines())) <= min(columns, 80)
+    assert "train, 1 iteration " in printed
+    assert re.search(r"forward_time +400.00 ms +400.00 ms +40%", printed)
+    for hook, planted in (("batch_start", 100), ("batch_end", 200), ("backward", 300)):
+        assert re.search(rf"Module\S+{hook} +{planted}.00 ms +host", printed)
+
+
+def test_tuner_prints_no_table(cpu, capsys):
+    model = Model()
+    model.lr = 0.01
+    Tuner(make_trainer()).lr_find(model, Loader(20), num_training=20, update_attr=False)
+    assert "whole run" not in capsys.readouterr().out
+
+
 def test_one_argument_turns_the_table_off(cpu, capsys):
     summarize(Model(), Loader(1), timer=CudaIterationTimer(print_summary=False))
     assert capsys.readouterr().out == ""
@@ -239,7 +272,7 @@ def test_table_in_a_log_file_keeps_names_as_text(cpu, encoding):
     text = log.buffer.getvalue().decode(encoding)
     assert r"region/[bold]:x:\x1b[2J\n" in text
     assert "\x1b" not in text
-    assert ("█" if encoding == "utf-8" else "#") * 18 in text
+    assert ("█" if encoding == "utf-8" else "#") * 14 in text
     assert max(map(len, text.splitlines())) <= 80
     assert list(summary.stages["train"].regions) == [model.name]
 

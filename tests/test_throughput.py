@@ -82,12 +82,17 @@ def test_step_that_takes_its_own_batches(cpu, taken, rate):
             return self.work(10)
 
     assert throughput(Fetches(), 4)[0] == rate
+    assert throughput(Fetches(), 4, batch_size_fn=len, length_fn=len)[:2] == (rate, rate)
 
 
 @dataclass
 class Sample:
     pixels: object
     name: str = "cat"
+
+
+class Picture:
+    __array_interface__ = None  # Like a PIL image, it has no `shape`.
 
 
 def holds_itself():
@@ -105,6 +110,12 @@ def holds_itself():
         (Sample(np.ones((3, 2))), 3),
         ((torch.ones(3), np.ones(4)), None),
         ({"nodes": torch.ones(30, 8), "edges": torch.ones(2, 90)}, None),
+        ({"x": torch.ones(4096), "paths": ["a"] * 4096}, 4096),
+        ([torch.ones(3, 8)] * 4 + [torch.ones(3)], 3),
+        ((torch.ones(3), Picture()), 3),
+        (([torch.ones(3, 5, 5)] * 8, [0] * 8), None),
+        ([{"pixels": torch.ones(3, 5, 5)}] * 8, None),
+        (torch.nested.nested_tensor([torch.ones(2), torch.ones(3)]), None),
         ("text", None),
         (7, None),
         (holds_itself(), None),

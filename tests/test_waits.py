@@ -24,10 +24,6 @@ def means_by_rank(outcome):
     return [row["stages"]["train"]["device_clock"] for row in outcome.summary["ranks"]]
 
 
-def printed(outcome):
-    return " ".join(outcome.ranks[0]["printed"].split())
-
-
 @pytest.mark.parametrize("on_host", [False, True], ids=["cuda", "host"])
 @pytest.mark.parametrize("norm", [False, True], ids=["no buffers", "BatchNorm"])
 @pytest.mark.parametrize("place", wait_scenarios.PLACES[1:])
@@ -51,14 +47,14 @@ def test_late_rank_works_and_its_peer_waits(job, place, norm, on_host):
 
     phase = PHASE_OF.get(place, f"{place}_time")
     assert late[phase] - healthy[phase] == ms(45)
-    assert printed(outcome).count("stands out") == 1
-    assert f", cpu) stands out: its {phase} is" in printed(outcome).split("Rank 1")[1]
+    assert outcome.printed.count("stands out") == 1
+    assert f", cpu) stands out: its {phase} is" in outcome.printed.split("Rank 1")[1]
 
 
 def test_healthy_ranks_do_not_stand_out(job):
     outcome = job["nowhere True False"]
-    assert "buffer_sync_time" in printed(outcome)
-    assert "stands out" not in printed(outcome)
+    assert "buffer_sync_time" in outcome.printed
+    assert "stands out" not in outcome.printed
     assert (outcome.summary["sees_all_waits"], outcome.summary["notes"]) == (True, [])
 
 
@@ -77,6 +73,8 @@ def test_only_the_sum_of_the_waits_is_logged(job):
         ("accumulates", 7 / 4),
         ("static_graph", 7),
         ("manual", 7),
+        ("manual_and_compiled", 7),
+        ("counts_hooks", 7),
         ("reentrant_checkpointing", 7),
         ("compiled", 7),
     ],
@@ -88,22 +86,32 @@ def test_gradient_wait(job, name, wait_ms):
     assert shared["train/backward_time_epoch"] == ms(20)
 
 
-def test_last_gradient_is_learnt_and_learnt_again(job):
+def test_new_last_gradient_never_turns_backward_into_a_wait(job):
     logger = job["last_gradient_changes"].logger
-    # Only the step that first ends on an unhooked parameter has its wait in backward.
-    assert logger.values("train/sync_time_step") == [ms(7)] * 21 + [ms(0)] + [ms(7)] * 18
-    hooks = logger.last["hooks"]
-    assert (hooks[0], hooks[19], hooks[22], hooks[39]) == (6, 1, 6, 2)
-    assert logger.last["hooks left"] == 0
+    # Only the step that brings the change has its wait in backward.
+    assert logger.values("train/sync_time_step") == [ms(7)] * 20 + [ms(0)] + [ms(7)] * 19
+    assert logger.values("train/backward_time_step") == [ms(20)] * 20 + [ms(27)] + [ms(20)] * 19
+
+
+def test_only_the_last_parameter_stays_hooked(job):
+    logged = job["counts_hooks"].logger.last
+    assert logged["hooks"] == [4] * 9 + [1] * 242 + [4] + [1] * 8
+    assert logged["hooks left"] == 0
+
+
+def test_users_own_wait_in_each_step_is_pointed_out(job):
+    printed = job["syncs_its_logs"].printed
+    assert "inside self.log(on_step=True, sync_dist=True) cannot be seen" in printed
+    assert ("Rank 1" in printed, "Rank 0" in printed) == (True, False)
 
 
 def test_strategy_whose_waits_cannot_be_seen(job):
     outcome = job["unseen_waits"]
     assert not outcome.summary["sees_all_waits"]
-    assert "Waits for other ranks inside Shards cannot be seen" in printed(outcome)
+    assert "Waits for other ranks inside Shards cannot be seen" in outcome.printed
     assert "gradient_sync_time" not in outcome.summary["stages"]["train"]["phases"]
     assert outcome.shared["train/backward_time_epoch"] == ms(20)
-    assert ("Rank 1" in printed(outcome), "Rank 0" in printed(outcome)) == (True, False)
+    assert ("Rank 1" in outcome.printed, "Rank 0" in outcome.printed) == (True, False)
     assert not any(outcome.warnings)
 
 

@@ -4,8 +4,7 @@ import pytest
 
 from jobs import Loader, Model, Stream, hooks, ms, summarize
 from lightning_cudatime import CudaIterationTimer
-from lightning_cudatime.phases import ITERATION
-from lightning_cudatime.warm_up import count_warm_up
+from lightning_cudatime.unsteady import count_warm_up
 from virtual_time import host
 
 
@@ -65,6 +64,12 @@ def test_run_without_iterations(either_clock):
     assert (summary.run, summary.stages) == (account(startup=(CHECK + 1) * 40, other=0), {})
 
 
+class Workers(Loader):
+    def _fetch(self):
+        host(500)
+        yield from super()._fetch()
+
+
 def starts(stage):
     return stage.loader_start.outside_iterations, stage.loader_start.inside_iterations
 
@@ -85,17 +90,30 @@ def test_loader_start_is_shown_wherever_it_happens(either_clock, loader_type):
 
 
 def test_workers_that_delay_the_first_batch_are_the_loaders_start(either_clock):
-    class Workers(Loader):
-        def _fetch(self):
-            host(500)
-            yield from super()._fetch()
-
     loader = Workers(4, fetch_ms=2)
     arguments = {"max_epochs": 2, "val_check_interval": 2}
     train = summarize(Model(waits=True), loader, Loader(1), **arguments).stages["train"]
-    assert starts(train) == (0, ms(2 * 502))
+    assert starts(train) == (0, ms(2 * 500))
     assert train.phases["data_time"].sum == ms(2 * 508)
+    assert train.phases["iter_time"].steady_mean == ms(12)
     assert train.warm_up.iterations == 0
+
+
+def test_slow_loader_that_starts_at_once_has_no_start(cpu):
+    train = summarize(Model(), Loader(3, fetch_ms=50), max_epochs=4).stages["train"]
+    assert (starts(train), train.phases["data_time"].steady_mean) == ((0, 0), ms(50))
+
+
+def test_loader_start_and_warm_up_in_one_iteration_are_told_apart(either_clock):
+    class Tunes(Model):
+        def training_step(self, batch):
+            return self.work(10 if self.global_step else 30)
+
+    train = summarize(Tunes(waits=True), Workers(6, fetch_ms=2), max_epochs=3).stages["train"]
+    assert (train.warm_up.iterations, train.warm_up.excess) == (1, ms(20))
+    assert starts(train) == (0, ms(3 * 500))
+    assert train.phases["iter_time"].steady_mean == ms(12)
+    assert train.steady_throughput.samples_per_second == pytest.approx(2 / 0.012)
 
 
 def test_reloaded_loader_starts_between_epochs(either_clock):
@@ -130,8 +148,9 @@ def test_each_loader_has_its_own_warm_up(cpu):
     [
         pytest.param([10] * 30, 0, id="even"),
         pytest.param([12, 9, 11, 10] * 8, 0, id="jitter"),
-        pytest.param([900], 0, id="nothing to compare with"),
-        pytest.param([900, 10], 1, id="two iterations"),
+        pytest.param([900, 10], 0, id="too few to tell"),
+        pytest.param([900, 10, 10], 1, id="three iterations"),
+        pytest.param([10, 10, 10, 10, 2], 0, id="short last batch"),
         pytest.param([50] * 6 + [10] * 4, 6, id="most of a short run"),
         pytest.param([200] * 100 + [10] * 156, 100, id="long"),
         pytest.param([900, 10, 10, 40] + [10, 10, 10, 15] * 9, 4, id="late first update"),
@@ -143,4 +162,4 @@ def test_each_loader_has_its_own_warm_up(cpu):
     ],
 )
 def test_what_counts_as_warm_up(lengths, count):
-    assert count_warm_up([{ITERATION: length} for length in lengths]) == count
+    assert count_warm_up([{"iter_time": length} for length in lengths]) == count

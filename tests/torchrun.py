@@ -55,6 +55,7 @@ class Outcome:
     def __init__(self, ranks, folder):
         self.folder = folder
         self.summary = ranks[0]["summary"]
+        self.printed = " ".join(ranks[0]["printed"].split())
         self.ranks = ranks
         self.size = len(ranks)
         self.logger = MemoryLogger()

@@ -120,16 +120,28 @@ def static_graph(world):
     return with_slow_gradients(Network(), strategy=DDPStrategy(static_graph=True))
 
 
+class Manual(Network):
+    # Virtual time cannot pass inside a graph.
+    forward = torch.compiler.disable(Network.forward)
+    on_before_optimizer_step = torch.compiler.disable(Network.on_before_optimizer_step)
+
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.manual_backward(self(batch))
+        self.optimizers().step()
+
+
 @scenario
 def manual(world):
-    class Manual(Network):
-        def training_step(self, batch, batch_idx):
-            self.manual_backward(self(batch))
-            self.optimizers().step()
+    return with_slow_gradients(Manual())
 
-    model = Manual()
-    model.automatic_optimization = False
-    return with_slow_gradients(model)
+
+@scenario
+def manual_and_compiled(world):
+    return with_slow_gradients(torch.compile(Manual(), backend="eager"))
 
 
 @scenario
@@ -152,27 +164,47 @@ def compiled(world):
 
 @scenario
 def last_gradient_changes(world):
-    class TakesTurns(Network):
-        """The second branch is first used long after the timer has learnt the first."""
-
-        def __init__(self):
-            super().__init__()
-            self.second = torch.nn.Linear(4, 4)
+    class Unfreezes(Network):
+        """Its first layer comes into use long after the timer has learnt that the other is last."""
 
         def training_step(self, batch, batch_idx):
-            gpu(10)
-            branch = self.second if batch_idx >= 20 and batch_idx % 2 else self.first
-            self.hook_counts.append(
-                sum(len(each._post_accumulate_grad_hooks or ()) for each in self.parameters())
-            )
-            return self.layer(slow_backward(branch(batch), lambda: gpu(20))).sum()
+            if batch_idx >= 20:
+                return self(batch)
+            return slow_backward(self.layer(batch), lambda: gpu(20)).sum()
 
-    model = TakesTurns()
-    model.hook_counts = []
     strategy = DDPStrategy(find_unused_parameters=True)
-    trainer = with_slow_gradients(model, 40, strategy, log_every_n_steps=1)
-    left = sum(len(each._post_accumulate_grad_hooks) for each in model.parameters())
-    trainer.logger.log_metrics({"hooks": model.hook_counts, "hooks left": left})
+    return with_slow_gradients(Unfreezes(), 40, strategy, log_every_n_steps=1)
+
+
+@scenario
+def counts_hooks(world):
+    class CountsHooks(Network):
+        def count_hooks(self):
+            return sum(len(each._post_accumulate_grad_hooks) for each in self.parameters())
+
+        def on_after_backward(self):
+            counts.append(self.count_hooks())
+
+    counts, model = [], CountsHooks()
+    trainer = with_slow_gradients(model, 260)
+    trainer.logger.log_metrics({"hooks": counts, "hooks left": model.count_hooks()})
+    return trainer
+
+
+def waits_in_forward_for_a_loader(place):
+    if place == ("loader" if RANK == 1 else "forward"):
+        gpu(LATE_MS)
+
+
+@scenario
+def syncs_its_logs(world):
+    class Syncs(Network):
+        def training_step(self, batch, batch_idx):
+            self.log("loss", 1.0, sync_dist=True)
+            return self(batch)
+
+    trainer = ddp_trainer()
+    trainer.fit(Syncs(waits_in_forward_for_a_loader), Loader(4))
     return trainer
 
 
@@ -184,12 +216,8 @@ def unseen_waits(world):
         def configure_ddp(self):
             pass
 
-    def late(place):
-        if place == ("loader" if RANK == 1 else "forward"):
-            gpu(LATE_MS)
-
     trainer = make_trainer(strategy=Shards(), devices=2)
-    trainer.fit(Network(late), Loader(4))
+    trainer.fit(Network(waits_in_forward_for_a_loader), Loader(4))
     return trainer
 
 

@@ -261,3 +261,4 @@ def test_two_nccl_ranks_agree(tmp_path):
     # The ranks share one card in time slices, so only the host's delay is of known length.
     healthy, late = (row["stages"]["train"]["device_clock"] for row in first["ranks"])
     assert healthy["gradient_sync_time"] - late["gradient_sync_time"] > 0.030
+    assert healthy["backward_time"] < healthy["gradient_sync_time"]

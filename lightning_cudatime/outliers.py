@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from lightning_cudatime import phases
-from lightning_cudatime.phases import NAMES
+from lightning_cudatime.phases import NAMES, WHOLE
 from lightning_cudatime.summary import RankRow, Summary
 
 # Healthy ranks differ by a few percent of an iteration, on a busy machine by more.
@@ -37,7 +37,7 @@ def find_outliers(summary: Summary, stage: str) -> list[Outlier]:
 
     usual = {name: _usual(each[name] for each in means) for name in names}
     usual_work = _usual(sum(each.values()) for each in means)
-    limit = usual_work + _LEAST_EXCESS * summary.stages[stage].phases[NAMES[phases.ITERATION]].mean
+    limit = usual_work + _LEAST_EXCESS * summary.stages[stage].phases[WHOLE].mean
 
     outliers = []
     for row, own in sorted(zip(rows, means, strict=True), key=lambda it: -sum(it[1].values())):

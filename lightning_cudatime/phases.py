@@ -50,6 +50,7 @@ OTHER: Final = _column("other_time", ITERATION)
 
 NAMES: Final = tuple(phase.name for phase in PHASES)
 PARENTS: Final = tuple(phase.parent for phase in PHASES)
+WHOLE: Final = NAMES[ITERATION]
 
 # The columns that the progress bar shows, and that can be monitored in mid-epoch.
 HEADLINE: Final = (ITERATION, DATA)

@@ -8,9 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from lightning_cudatime import _core
-from lightning_cudatime.phases import ITERATION, NAMES, SECONDS_PER_NANOSECOND, Loader, SeriesKey
-
-WHOLE = NAMES[ITERATION]
+from lightning_cudatime.phases import NAMES, SECONDS_PER_NANOSECOND, WHOLE, Loader, SeriesKey
 
 # The measured iterations on either clock, and the dropped ones on the host's.
 Measure = Literal["device", "host", "dropped"]

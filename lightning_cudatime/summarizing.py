@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from lightning_cudatime.phases import NAMES, REGION_PREFIX, Stage
+from lightning_cudatime.phases import NAMES, REGION_PREFIX, WHOLE, Stage
 from lightning_cudatime.phases import SECONDS_PER_NANOSECOND as SECONDS
 from lightning_cudatime.rank_report import RankReport, StageReport
-from lightning_cudatime.statistics import WHOLE, Series, Statistic, Tally, iterations_in
+from lightning_cudatime.statistics import Series, Tally, iterations_in, sums_of
 from lightning_cudatime.summary import (
     FORMAT,
     Distribution,
@@ -64,7 +64,7 @@ def _account(own: OwnRun, stages: Sequence[str]) -> dict[str, float]:
     parts = {"startup": own.wall if own.startup is None else own.startup}
     for stage in stages:
         series = own.stages.get(stage, Series())
-        parts[stage] = _sum(series.device, WHOLE) + _sum(series.dropped, WHOLE)
+        parts[stage] = sums_of(series.device).get(WHOLE, 0) + sums_of(series.dropped).get(WHOLE, 0)
     # In a day the device's clock can gain a second on the host's, which is more than `other` has.
     known = sum(parts.values())
     scale = SECONDS * own.wall / known if known > own.wall else SECONDS
@@ -151,7 +151,3 @@ def _notes(
             f"{missed:,} passes through regions are not in their times: a CUDA graph was being "
             "captured, or too many marks were in flight."
         )
-
-
-def _sum(times: Mapping[str, Statistic], name: str) -> int:
-    return times[name].sum if name in times else 0

@@ -11,10 +11,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from lightning_cudatime.outliers import Outlier, find_outliers
-from lightning_cudatime.phases import ITERATION, LOADER_START, NAMES, PHASES
+from lightning_cudatime.phases import ITERATION, LOADER_START, PHASES, WHOLE
 from lightning_cudatime.summary import HostCost, StageSummary, Summary
 
-_WHOLE = NAMES[ITERATION]
 _WIDTH, _NAME_WIDTH, _FIGURES_WIDTH, _BAR_WIDTH = 80, 38, 28, 14
 _MOST_REGIONS, _MOST_RANKS = 6, 3
 # Details below this share of an iteration, or of the run, are left to summary.json.
@@ -54,7 +53,7 @@ class _Printer:
         print("\n".join(lines), flush=True)
 
     def _add_phases(self, summary: Summary, name: str, stage: StageSummary) -> None:
-        whole = stage.phases[_WHOLE].mean
+        whole = stage.phases[WHOLE].mean
         table = self._add_table(f"{name}, {_counted(stage.iterations, 'iteration')}", "mean", "p95")
         rows = {row.rank: row.stages[name] for row in summary.ranks if name in row.stages}
         for column, phase in enumerate(PHASES):
@@ -154,7 +153,7 @@ def _remarks(summary: Summary, name: str, stage: StageSummary) -> Iterator[str]:
         (rates.flops_per_second and rates.flops_per_second / 1e12, "{:,.2f} TFLOP/s"),
         (rates.mfu, "MFU {:.1%}"),
     ]
-    steady = [f"iter_time {duration(stage.phases[_WHOLE].steady_mean)}"]
+    steady = [f"iter_time {duration(stage.phases[WHOLE].steady_mean)}"]
     steady += [form.format(amount) for amount, form in amounts if amount is not None]
     yield f"Steady: {', '.join(steady)}."
 

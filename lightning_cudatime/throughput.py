@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from lightning_cudatime.phases import SECONDS_PER_NANOSECOND
+from lightning_cudatime.phases import SECONDS_PER_NANOSECOND, WHOLE
 from lightning_cudatime.rank_report import RankReport, StageReport, Work
-from lightning_cudatime.statistics import WHOLE
 from lightning_cudatime.summary import Throughput
 from lightning_cudatime.unsteady import Unsteady
 

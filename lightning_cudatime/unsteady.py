@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lightning_cudatime.phases import DATA, LOADER_START, NAMES, SYNC
-from lightning_cudatime.statistics import WHOLE, Statistic, iterations_in, sums_of
+from lightning_cudatime.phases import DATA, LOADER_START, NAMES, SYNC, WHOLE
+from lightning_cudatime.statistics import Statistic, iterations_in, sums_of
 
 _DATA, _START, _SYNC = NAMES[DATA], NAMES[LOADER_START], NAMES[SYNC]
 

@@ -10,6 +10,7 @@ pybind11_add_module(_core
   csrc/driver.cpp
   csrc/history.cpp
   csrc/recorder.cpp
+  csrc/trail.cpp
   csrc/platform_$<IF:$<PLATFORM_ID:Windows>,windows,posix>.cpp
 )
 target_compile_features(_core PRIVATE cxx_std_17)

@@ -34,6 +34,22 @@ py::dict filled_bins(const Statistic& statistic) {
   return bins;
 }
 
+py::list spans_of(const MarkedIteration& iteration) {
+  py::list spans;
+  for (const auto& [column, host, device] : iteration.spans) {
+    spans.append(py::make_tuple(column, host.start, host.end, device.start, device.end));
+  }
+  return spans;
+}
+
+py::list calls_of(const MarkedIteration& iteration) {
+  py::list calls;
+  for (const auto& [payer, phase, length] : iteration.calls) {
+    calls.append(py::make_tuple(payer, phase, length));
+  }
+  return calls;
+}
+
 void bind_clocks(py::module_& module) {
   py::register_exception<ClockError>(module, "ClockError", PyExc_RuntimeError);
   py::class_<Clock, std::shared_ptr<Clock>>(module, "Clock");
@@ -91,6 +107,29 @@ void bind_digests(py::module_& module) {
       .def_readonly("stalls", &Digest::stalls);
 }
 
+// Spans and calls are plain tuples, since each save takes thousands of them.
+void bind_trails(py::module_& module) {
+  py::class_<Block>(module, "Block")
+      .def_readonly("first", &Block::first)
+      .def_readonly("step", &Block::step)
+      .def_readonly("start", &Block::start)
+      .def_readonly("count", &Block::count)
+      .def_readonly("longest", &Block::longest)
+      .def_property_readonly("sum", [](const Block& block) { return to_dict(block.sum); });
+  py::class_<MarkedIteration>(module, "MarkedIteration")
+      .def_readonly("index", &MarkedIteration::index)
+      .def_readonly("step", &MarkedIteration::step)
+      .def_readonly("start", &MarkedIteration::start)
+      .def_readonly("lead", &MarkedIteration::lead)
+      .def_property_readonly("spans", spans_of)
+      .def_property_readonly("calls", calls_of);
+  py::class_<TrailPart>(module, "TrailPart")
+      .def_readonly("count", &TrailPart::count)
+      .def_readonly("blocks", &TrailPart::blocks)
+      .def_readonly("iterations", &TrailPart::iterations)
+      .def_readonly("kept", &TrailPart::kept);
+}
+
 // Results are copied before they become Python objects. Making those can start a garbage
 // collection, which calls back into the recorder.
 void bind_recorder(py::module_& module) {
@@ -116,6 +155,7 @@ void bind_recorder(py::module_& module) {
       .def("missed_regions", &Recorder::missed_regions)
       .def("enter_call", &Recorder::enter_call)
       .def("leave_call", &Recorder::leave_call)
+      .def("read_finished_marks", &Recorder::read_finished_marks)
       .def("poll", &Recorder::poll)
       .def("pending", &Recorder::pending)
       .def("age", &Recorder::age)
@@ -139,6 +179,12 @@ void bind_recorder(py::module_& module) {
            [](Recorder& recorder, const SeriesKey& series, std::int64_t warm_up) {
              return recorder.ledger().series(series).history.recent(warm_up);
            })
+      .def("steady_blocks",
+           [](Recorder& recorder, const SeriesKey& series, std::size_t warm_up) {
+             return recorder.ledger().series(series).steady_blocks(warm_up);
+           })
+      .def("trail", [](Recorder& recorder, const std::string& stage,
+                       std::int64_t known) { return recorder.ledger().trail(stage).since(known); })
       .def("cut_row",
            [](Recorder& recorder, const SeriesKey& series, std::int64_t step) {
              recorder.ledger().cut_row(recorder.ledger().series(series), step);
@@ -154,5 +200,6 @@ PYBIND11_MODULE(_core, module) {
   cudatime::bind_clocks(module);
   cudatime::bind_statistics(module);
   cudatime::bind_digests(module);
+  cudatime::bind_trails(module);
   cudatime::bind_recorder(module);
 }

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <tuple>
 #include <utility>
 
 #include "iteration.h"
@@ -47,19 +48,21 @@ struct Stall {
 
 // The stalls with one culprit.
 struct Stalls {
-  static constexpr std::size_t kStepsKept = 5;
+  static constexpr std::size_t kMostKept = 100;
 
   Sums sums;
   Nanos excess = 0;
-  std::vector<std::pair<Nanos, std::int64_t>> longest;  // Excess and step, the longest first.
+  // The excess, the step and the start of each. The longest comes first.
+  std::vector<std::tuple<Nanos, std::int64_t, Nanos>> longest;
 
   void add(const Iteration& iteration, Nanos its_excess) {
     sums.add(iteration);
     excess += its_excess;
-    longest.emplace_back(its_excess, iteration.step);
-    std::stable_sort(longest.begin(), longest.end(),
-                     [](const auto& one, const auto& other) { return one.first > other.first; });
-    if (longest.size() > kStepsKept) longest.pop_back();
+    longest.emplace_back(its_excess, iteration.step, iteration.start);
+    std::stable_sort(longest.begin(), longest.end(), [](const auto& one, const auto& other) {
+      return std::get<0>(one) > std::get<0>(other);
+    });
+    if (longest.size() > kMostKept) longest.pop_back();
   }
 };
 

@@ -25,6 +25,7 @@ struct Call {
 // One iteration on both clocks.
 struct Iteration {
   std::int64_t step = 0;
+  Nanos start = 0;   // On the host, from the recorder's creation.
   Nanos length = 0;  // On the device's clock.
   std::vector<Leg> legs;
   std::vector<Call> calls;
@@ -57,7 +58,7 @@ struct Iteration {
 
   // The same iteration, with all of one phase counted as another.
   Iteration folded(Column phase, Column into) const {
-    Iteration result{step, 0, {}, {}};
+    Iteration result{step, start, 0, {}, {}};
     for (Leg leg : legs) {
       if (leg.phase == phase) leg.phase = into;
       result.add(leg);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "history.h"
+#include "trail.h"
 
 namespace cudatime {
 
@@ -30,14 +31,23 @@ struct Row {
 };
 
 struct Series {
-  Series(SeriesKey its_key, const HistoryRules& rules) : key(std::move(its_key)), history(rules) {}
+  static constexpr std::size_t kSteadyBlocks = 32;
+
+  Series(SeriesKey its_key, const HistoryRules& rules, Trail& its_trail)
+      : key(std::move(its_key)),
+        loader_start(rules.loader_start),
+        trail(its_trail),
+        history(rules) {}
 
   SeriesKey key;
+  Column loader_start;
+  Trail& trail;  // A stage's loaders share one.
   History history;
   Period period;
   Row next_row;
   Times latest;
   std::vector<Times> opening;
+  Blocks after_opening{kSteadyBlocks};  // Without those that start the loader.
 
   void add_measured(const Times& device, const Times& host) {
     for (const auto& [column, spent] : device) {
@@ -47,7 +57,22 @@ struct Series {
     for (const auto& [column, spent] : host) period.host[column].add(spent);
     ++next_row.count;
     latest = device;
-    if (opening.size() < std::size_t{kOpeningIterations}) opening.push_back(device);
+    if (opening.size() < std::size_t{kOpeningIterations}) {
+      opening.push_back(device);
+    } else if (!device.of(loader_start)) {
+      after_opening.add(device);
+    }
+  }
+
+  // The steady iterations in order. Only a block's count and sum mean anything.
+  std::vector<Block> steady_blocks(std::size_t warm_up) const {
+    Blocks in_opening(kSteadyBlocks);
+    for (std::size_t index = warm_up; index < opening.size(); ++index) {
+      if (!opening[index].of(loader_start)) in_opening.add(opening[index]);
+    }
+    std::vector<Block> blocks = in_opening.since(0);
+    for (const Block& block : after_opening.since(0)) blocks.push_back(block);
+    return blocks;
   }
 
   void add_dropped(const Times& host) {
@@ -68,8 +93,10 @@ class Ledger {
 
   // The reference stays valid as long as the ledger.
   Series& series(const SeriesKey& key) {
-    return series_.try_emplace(key, key, rules_).first->second;
+    return series_.try_emplace(key, key, rules_, trails_[key.first]).first->second;
   }
+
+  const Trail& trail(const std::string& stage) { return trails_[stage]; }
 
   // Makes no row if no iteration was measured since the last one.
   void cut_row(Series& series, std::int64_t step) {
@@ -91,6 +118,7 @@ class Ledger {
 
  private:
   const HistoryRules rules_;
+  std::map<std::string, Trail> trails_;
   std::map<SeriesKey, Series> series_;
   std::vector<Row> rows_;
   OutsideCalls outside_;

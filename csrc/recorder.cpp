@@ -197,7 +197,7 @@ void Recorder::read_finished_marks() {
 
       read_on_device_.apply(mark.cut, reading->device);
       read_on_host_.apply(mark.cut, mark.host);
-      if (mark.cut.kind == Cut::kPhaseEnds) add_leg(mark.cut.column, reading->lead);
+      if (read_on_host_.ended()) add_pass(mark.cut, reading->lead);
       if (!mark.ends) continue;
 
       if (mark.ends->series != nullptr) book_measured(*mark.ends);
@@ -205,25 +205,36 @@ void Recorder::read_finished_marks() {
       read_on_host_.start_iteration();
       read_.legs.clear();
       read_.length = 0;
-      lead_at_its_start_ = reading->lead;
+      read_spans_.clear();
+      lead_at_its_start_ = lead_at_legs_start_ = reading->lead;
     }
   } catch (const ClockError& error) {
     fail(error);
   }
 }
 
-void Recorder::add_leg(Column phase, Nanos lead) {
-  const Nanos device = read_on_device_.last_length(), host = read_on_host_.last_length();
+void Recorder::add_pass(Cut cut, Nanos lead) {
+  const bool is_phase = cut.kind == Cut::kPhaseEnds;
+  const Span span{cut.column, *read_on_host_.ended(), *read_on_device_.ended()};
+  if (read_spans_.size() < Trail::kSpansWithRegions * (is_phase ? 2 : 1))
+    read_spans_.push_back(span);
+  if (!is_phase) return;
+
+  const Nanos device = span.device.length(), host = span.host.length();
   const Nanos exposed =
       std::clamp<Nanos>(host - std::exchange(lead_at_legs_start_, lead), 0, device);
-  if (phase != kNoPhase) read_.add(Leg{phase, device, host, exposed, lead});
+  read_.add(Leg{cut.column, device, host, exposed, lead});
 }
 
 void Recorder::book_measured(const Destination& destination) {
   Iteration iteration = std::move(awaited_.front());
   awaited_.pop_front();
+  iteration.start = read_on_host_.start() - created_at_;
   iteration.length = read_.length;
   iteration.legs = read_.legs;
+  destination.series->trail.add(
+      {0, iteration.step, iteration.start, lead_at_its_start_, read_spans_, iteration.calls},
+      read_on_device_.times());
   if (const auto& fold = destination.fold) iteration = iteration.folded(fold->first, fold->second);
   destination.series->history.add(std::move(iteration));
   destination.series->add_measured(read_on_device_.times(), read_on_host_.times());

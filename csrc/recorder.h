@@ -58,7 +58,10 @@ class Recorder {
   void enter_call(Payer payer);
   void leave_call(Payer payer);
 
-  // Reads the marks that the device has passed, and hands over the rows that they complete.
+  // Books the iterations whose marks the device has passed.
+  void read_finished_marks();
+
+  // Does that, and hands over the rows that are complete.
   // Throws ClockError, once, after the clock has failed.
   std::vector<Row> poll();
 
@@ -104,10 +107,9 @@ class Recorder {
   bool mark_region(Cut cut, bool on_device);
   void cross_boundary(Column phase);
   void book_calls(Series* series);
-  void add_leg(Column phase, Nanos lead);
+  void add_pass(Cut cut, Nanos lead);
   bool has_room(std::size_t marks);
   bool record(const Mark& mark);
-  void read_finished_marks();
   void book_measured(const Destination& destination);
   void fail(const ClockError& error);
 
@@ -140,6 +142,7 @@ class Recorder {
   Timeline read_on_host_;
   Nanos lead_at_its_start_ = 0;
   Iteration read_;
+  std::vector<Span> read_spans_;
   Nanos lead_at_legs_start_ = 0;
 };
 

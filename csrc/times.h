@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -10,6 +11,13 @@ namespace cudatime {
 
 // Whole nanoseconds, so that phases add up exactly however long the run.
 using Nanos = std::int64_t;
+
+struct Interval {
+  Nanos start = 0;
+  Nanos end = 0;
+
+  Nanos length() const { return end - start; }
+};
 
 // Python names the columns; the core only numbers them: the whole iteration, phases, then regions.
 using Column = std::size_t;
@@ -27,6 +35,13 @@ class Times {
       }
     }
     entries_.emplace_back(column, length);
+  }
+
+  std::optional<Nanos> of(Column column) const {
+    for (const auto& [known, spent] : entries_) {
+      if (known == column) return spent;
+    }
+    return std::nullopt;
   }
 
   void clear() { entries_.clear(); }

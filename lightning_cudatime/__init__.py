@@ -3,16 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from lightning_cudatime.summary import Summary
-
-__all__ = ["CudaIterationTimer", "Summary", "region"]
+__all__ = ["CudaIterationTimer", "Summary", "load", "region"]
 
 if TYPE_CHECKING:
     from lightning_cudatime.callback import CudaIterationTimer
+    from lightning_cudatime.loading import load
     from lightning_cudatime.regions import region
+    from lightning_cudatime.summary import Summary
 else:
-    # These import torch, which takes seconds and is not needed for reading a summary.
-    _MODULE_OF = {"CudaIterationTimer": "callback", "region": "regions"}
+    # On first use: torch takes seconds to import, and reading a run does not need it.
+    _MODULE_OF = {
+        "CudaIterationTimer": "callback",
+        "Summary": "summary",
+        "load": "loading",
+        "region": "regions",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _MODULE_OF:

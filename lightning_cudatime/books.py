@@ -5,22 +5,26 @@ from __future__ import annotations
 import socket
 from collections.abc import Sequence
 from functools import cached_property
+from threading import RLock
 from typing import TYPE_CHECKING
 
 import torch
 
 from lightning_cudatime import probes
+from lightning_cudatime._core import OPENING_ITERATIONS
 from lightning_cudatime.clocks import Timebase
 from lightning_cudatime.cores import allowed_cores
 from lightning_cudatime.failures import Fuse
+from lightning_cudatime.noise import noise_of
 from lightning_cudatime.phases import LOADER_START, NAMES, SECONDS_PER_NANOSECOND, SeriesKey
 from lightning_cudatime.rank_report import RankReport, StageReport, Work
 from lightning_cudatime.statistics import Series, Tally, iterations_in, sums_of
+from lightning_cudatime.storage.records import Totals
 from lightning_cudatime.summarizing import OwnRun, Snapshot
-from lightning_cudatime.summary import LoaderStart, Window
+from lightning_cudatime.summary import LoaderStart, Status, Window
 from lightning_cudatime.timing import RankTiming
 from lightning_cudatime.unsteady import Unsteady, find_unsteady
-from lightning_cudatime.windows import window_of
+from lightning_cudatime.windows import TimedStall, timed_stalls, window_of
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -30,43 +34,64 @@ _MOST_REPORTED_COSTS = 4
 
 
 class Books:
+    """The saver's thread reads them too. The lock is never held over a write or a collective."""
+
     def __init__(
-        self, trainer: Trainer, timebase: Timebase, timing: RankTiming, column_names: Sequence[str]
+        self,
+        trainer: Trainer,
+        run_id: str,
+        timebase: Timebase,
+        timing: RankTiming,
+        column_names: Sequence[str],
     ) -> None:
         self._trainer = trainer
+        self._run_id = run_id
         self._recorder, self._is_cuda = timebase.recorder, timebase.is_cuda
         self._timing = timing
         self._column_names = column_names
+        self._lock = RLock()
         self._own, self._own_epoch = Tally(), Tally()
         self._shared, self._shared_epoch = Tally(), Tally()
+        self._unshared, self._offered = Tally(), Tally()
         self._reports: dict[int, RankReport] = {}
-        self.unshared = Tally()
+        self._openings: dict[SeriesKey, list[dict[str, int]]] = {}
+        self._stalls: dict[str, list[TimedStall]] = {}
+        self.status: Status = "running"
 
     def collect(self) -> None:
         """Takes over what the recorder has finished."""
-        periods = self._recorder.take_periods()
-        self._timing.host_calls.add(periods)
-        fresh = Tally.of(periods, self._column_names)
-        for tally in (self._own, self._own_epoch, self.unshared):
-            tally.add(fresh.items())
+        with self._lock:
+            periods = self._recorder.take_periods()
+            self._timing.host_calls.add(periods)
+            fresh = Tally.of(periods, self._column_names)
+            for tally in (self._own, self._own_epoch, self._unshared):
+                tally.add(fresh.items())
+
+    def offer(self) -> Tally:
+        """What the other ranks do not know yet. Nothing collected from now on changes it."""
+        with self._lock:
+            self._offered.add(self._unshared.items())
+            self._unshared = Tally()
+            return self._offered
 
     def add_shared(self, merged: Tally, reports: Sequence[RankReport]) -> None:
-        """`merged` is all ranks' `unshared`."""
-        self.unshared = Tally()
-        for tally in (self._shared, self._shared_epoch):
-            tally.add(merged.items())
-        self._reports |= {report.rank: report for report in reports}
+        """`merged` is all ranks' offers."""
+        with self._lock:
+            self._offered = Tally()
+            for tally in (self._shared, self._shared_epoch):
+                tally.add(merged.items())
+            self._reports |= {report.rank: report for report in reports}
 
     def take_epoch(self, stage: str, *, of_all_ranks: bool) -> Tally:
-        own, shared = self._own_epoch.take(stage), self._shared_epoch.take(stage)
-        return shared if of_all_ranks else own
+        with self._lock:
+            own, shared = self._own_epoch.take(stage), self._shared_epoch.take(stage)
+            return shared if of_all_ranks else own
 
     def own_report(self) -> RankReport:
         device = self._trainer.strategy.root_device
         model = f" {torch.cuda.get_device_name(device)}" if device.type == "cuda" else ""
-        stages = {
-            stage: self._report(stage, series) for stage, series in self._own.by_stage().items()
-        }
+        with self._lock:
+            stages = {stage: self._report(stage, it) for stage, it in self._own.by_stage().items()}
         counts_flops = any("flops" in report.work.amounts for report in stages.values())
         return RankReport(
             rank=self._trainer.global_rank,
@@ -82,7 +107,22 @@ class Books:
 
     def snapshot(self) -> Snapshot:
         """Shares nothing that changes, so that any thread may sum it up."""
-        own = OwnRun(
+        with self._lock:
+            own = self._own_run()
+            everything = Tally(self._shared).add(self._offered.items()).add(self._unshared.items())
+            return Snapshot(own, everything, self._reports | {own.rank: self.own_report()})
+
+    def own_totals(self) -> Totals:
+        """Up to the last mark that the device has passed, whatever the training thread is at."""
+        with self._lock:
+            self._recorder.read_finished_marks()
+            self.collect()
+            return Totals(self._own_run(), self.own_report(), dict(self._stalls))
+
+    def _own_run(self) -> OwnRun:
+        return OwnRun(
+            id=self._run_id,
+            status=self.status,
             clock="cuda" if self._is_cuda else "host",
             world_size=self._trainer.world_size,
             rank=self._trainer.global_rank,
@@ -90,12 +130,9 @@ class Books:
             startup=self._recorder.startup(),
             stages=self._own.by_stage(),
             outside=self._timing.host_calls.costs_outside_iterations(),
-            is_ahead_of_others=bool(self.unshared),
+            is_ahead_of_others=bool(self._offered or self._unshared),
             validation_schedule=probes.validation_schedule(self._trainer),
         )
-        reports = self._reports | {own.rank: self.own_report()}
-        everything = Tally(self._shared).add(self.unshared.items())
-        return Snapshot(own, everything, reports)
 
     @cached_property
     def _peak_flops(self) -> int | None:
@@ -107,7 +144,9 @@ class Books:
         warm_ups: dict[SeriesKey, int] = {}
         for key, of_loader in self._own.by_series().items():
             if key[0] == stage:
-                found = find_unsteady(of_loader.device, self._opening(key))
+                # The recorder may have finished more since the last collection.
+                opening = self._opening(key)[: iterations_in(of_loader.device)]
+                found = find_unsteady(of_loader.device, opening)
                 unsteady += found
                 warm_ups[key] = found.warm_up_iterations
                 work.append(self._timing.work.work(key))
@@ -119,6 +158,7 @@ class Books:
             device=sums_of(series.device),
             host=sums_of(series.host),
             unsteady=unsteady,
+            noise=self._noise(warm_ups),
             loader_start=self._loader_start(stage, unsteady),
             host_costs=host_calls.costs_in(stage)[: _MOST_REPORTED_COSTS if rank else None],
             work=Work.total(work),
@@ -152,7 +192,7 @@ class Books:
     def _windows(
         self, stage: str, warm_ups: dict[SeriesKey, int]
     ) -> tuple[Window | None, Window | None]:
-        """The steady iterations, and the recent ones."""
+        """The steady iterations, and the recent ones. It notes when the stalls were."""
         timing, recorder, inputs = self._timing, self._recorder, self._timing.inputs[stage]
         whole = [recorder.digest(*warm_up) for warm_up in warm_ups.items()]
         # One loader's latest iterations would not be like the whole of several.
@@ -167,10 +207,18 @@ class Books:
                 strict=True,
             )
         )
+        has_bursts = bool(steady and steady.has_bursts)
+        self._stalls[stage] = timed_stalls(whole, timing.host_calls.payers, has_bursts=has_bursts)
         return steady, recent
 
+    def _noise(self, warm_ups: dict[SeriesKey, int]) -> dict[str, float]:
+        loaders = (self._recorder.steady_blocks(*warm_up) for warm_up in warm_ups.items())
+        return noise_of([[(it.count, self._named(it.sum)) for it in blocks] for blocks in loaders])
+
     def _opening(self, key: SeriesKey) -> list[dict[str, int]]:
-        return [
-            {self._column_names[column]: length for column, length in times.items()}
-            for times in self._recorder.opening(key)
-        ]
+        if len(self._openings.get(key, ())) < OPENING_ITERATIONS:
+            self._openings[key] = list(map(self._named, self._recorder.opening(key)))
+        return self._openings[key]
+
+    def _named(self, times: dict[int, int]) -> dict[str, int]:
+        return {self._column_names[column]: length for column, length in times.items()}

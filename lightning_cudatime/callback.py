@@ -11,7 +11,7 @@ from lightning_cudatime.namespaces import Callback
 from lightning_cudatime.options import Options, parse_dirpath, parse_reductions
 from lightning_cudatime.phases import Loader, Stage
 from lightning_cudatime.run import Run
-from lightning_cudatime.summary import Summary
+from lightning_cudatime.summary import Status, Summary
 from lightning_cudatime.timing import BatchCounts
 
 if TYPE_CHECKING:
@@ -31,8 +31,8 @@ class CudaIterationTimer(Callback):
         on_epoch: At each epoch's end, log figures that are reduced over all ranks.
         reduce_fx: Which figures those are: any of ``"mean"``, ``"sum"``, ``"min"``, ``"max"``,
             ``"p50"``, ``"p95"`` and ``"p99"``.
-        dirpath: The folder for ``summary.json``. By default each run gets its own inside the
-            logger's directory, and with no logger nothing is written.
+        dirpath: The run folder, for ``summary.json`` and each rank's file. By default each run gets
+            its own inside the logger's directory, and with no logger nothing is written.
         print_summary: Print a table and the findings when the run ends, and a costly finding as
             soon as it is sure.
         batch_size_fn: Gives the number of samples in a batch. By default that is the first
@@ -85,7 +85,7 @@ class CudaIterationTimer(Callback):
         if summary is None:
             raise RuntimeError(
                 "There is no summary. Either this timer has not run in this process (under "
-                "ddp_spawn, read summary.json in the run folder), or a warning has said why."
+                "ddp_spawn, use lightning_cudatime.load), or a warning has said why."
             )
         return summary
 
@@ -103,7 +103,7 @@ class CudaIterationTimer(Callback):
         self._forget_runs()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._close_run(trainer, prints=False)
+        self._close_run(trainer, "interrupted", prints=False)
         self._last_summary = None
         batch_counts = self._batch_counts.setdefault(trainer, BatchCounts())
         self._runs[trainer] = Run(self, trainer, self._options, batch_counts)
@@ -111,13 +111,14 @@ class CudaIterationTimer(Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if run := self._runs.get(trainer):
             run.finish()
-        self._close_run(trainer, prints=True)
+        self._close_run(trainer, "finished", prints=True)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         # Lightning calls no teardown after this. A traceback should not have a table in its way.
-        self._close_run(trainer, prints=isinstance(exception, KeyboardInterrupt | SystemExit))
+        prints = isinstance(exception, KeyboardInterrupt | SystemExit)
+        self._close_run(trainer, "interrupted", prints=prints)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -190,6 +191,6 @@ class CudaIterationTimer(Callback):
         if run := self._runs.get(trainer):
             run.finish_epoch(stage)
 
-    def _close_run(self, trainer: Trainer, *, prints: bool) -> None:
+    def _close_run(self, trainer: Trainer, status: Status, *, prints: bool) -> None:
         if run := self._runs.pop(trainer, None):
-            self._last_summary = run.close(prints=prints)
+            self._last_summary = run.close(status, prints=prints)

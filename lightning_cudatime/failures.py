@@ -17,6 +17,23 @@ def warn(message: str) -> None:
         logging.getLogger(__name__).warning(text)
 
 
+class Retry:
+    """For work on a disk, which may recover. Only the first failure is warned of."""
+
+    def __init__(self, part: str, rank: int) -> None:
+        self._part = part
+        self._rank = rank
+        self._has_warned = False
+
+    def run(self, work: Callable[P, object], *args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            work(*args, **kwargs)
+        except Exception as error:  # noqa: BLE001
+            if not self._has_warned:
+                self._has_warned = True
+                _warn_of_failure(self._part, self._rank, "will be tried again", error)
+
+
 class Fuse:
     """Runs one part of the timer until it first raises, and from then on skips it."""
 
@@ -56,7 +73,11 @@ class Fuse:
 
     def _blow(self, error: Exception) -> None:
         self.blown = True
-        warn(
-            f"{self._part} failed on rank {self._rank} and is off for the rest of this run. "
-            f"Training goes on. The cause: {type(error).__name__}: {error}"
-        )
+        _warn_of_failure(self._part, self._rank, "is off for the rest of this run", error)
+
+
+def _warn_of_failure(part: str, rank: int, consequence: str, error: Exception) -> None:
+    warn(
+        f"{part} failed on rank {rank} and {consequence}. "
+        f"Training goes on. The cause: {type(error).__name__}: {error}"
+    )

@@ -70,7 +70,8 @@ def _settings(loader: object) -> LoaderSettings:
 
     def setting(name: str) -> Any:
         value = getattr(loader, name, None)
-        return value if isinstance(value, int) else None
+        kind = bool if name in ("pin_memory", "persistent_workers") else int
+        return kind(value) if isinstance(value, int) else None
 
     _, *names = (field.name for field in fields(LoaderSettings))
     return LoaderSettings(type(loader).__name__, *map(setting, names))

@@ -36,6 +36,7 @@ class StageReport:
     device: dict[str, int]
     host: dict[str, int]
     unsteady: Unsteady
+    noise: dict[str, float]  # Of the steady means
     loader_start: LoaderStart
     host_costs: list[HostCost]
     work: Work

@@ -14,10 +14,10 @@ from lightning_cudatime.live import Errand, News
 from lightning_cudatime.mailbox import Mailbox
 from lightning_cudatime.options import Options
 from lightning_cudatime.rank_report import RankReport
-from lightning_cudatime.run_folder import RunFolder, new_dirpath
+from lightning_cudatime.reports.table import print_news, print_summary
+from lightning_cudatime.saving import Saver
 from lightning_cudatime.summarizing import Snapshot, summarize
 from lightning_cudatime.summary import Summary
-from lightning_cudatime.table import print_news, print_summary
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -26,19 +26,20 @@ _FAILED_DIAGNOSIS = Diagnosis([], ["There are no findings, because the diagnosis
 
 
 class Reporter:
-    """Only the training thread reads the books. An errand gets a snapshot of them."""
+    """An errand gets a snapshot of the books, which the training thread has taken."""
 
-    def __init__(self, trainer: Trainer, options: Options, books: Books) -> None:
+    def __init__(
+        self, trainer: Trainer, options: Options, books: Books, saver: Saver | None
+    ) -> None:
         self._trainer = trainer
+        self._saver = saver
         self._books = books
         self._rank = rank = trainer.global_rank
         self._prints = options.print_summary and rank == 0
         self._summary_fuse = Fuse("the summary", rank)
         self._diagnosis_fuse = Fuse("the diagnosis", rank)
         self._printing_fuse = Fuse("printing the summary", rank)
-        self._writing_fuse = Fuse("writing summary.json", rank)
         self._mail_fuse = Fuse("the exchange of rows between epochs' ends", rank)
-        self._folder = self._writing_fuse.run(self._choose_folder, options.dirpath)
         has_peers = trainer.world_size > 1 and distributed.has_process_group()
         self._mailbox = Mailbox(trainer.world_size) if has_peers else None
         self._posted: list[RankReport] = []
@@ -51,12 +52,14 @@ class Reporter:
         return self._sum_up(self._summary_fuse.run(self._books.snapshot))
 
     def finish_epoch(self) -> None:
-        if self._summary_path():
-            self._write(self.summary())
+        if self._saver and self._rank == 0:
+            self._saver.save_at_epochs_end(self.summary())
 
     def close(self, *, prints: bool) -> Summary | None:
         summary = self.summary()
-        self._write(summary)
+        if self._saver:
+            in_haste = self._books.status == "interrupted"
+            self._saver.close(summary if self._rank == 0 else None, in_haste=in_haste)
         if prints and self._prints and summary and summary.stages:  # The Tuner's runs have none.
             self._printing_fuse.run(probes.stop_progress_bar, self._trainer)
             self._printing_fuse.run(print_summary, summary, self._summary_path())
@@ -75,7 +78,8 @@ class Reporter:
         if self._mailbox:
             self._posted = self._mail_fuse.run(self._mailbox.collect) or self._posted
         summary = self._sum_up(snapshot)
-        self._write(summary)
+        if self._saver:
+            self._saver.save_from_errand(summary)
         if self._prints and summary and (news := self._news.pick(summary.findings)):
             self._printing_fuse.run(print_news, news, self._summary_path())
 
@@ -86,16 +90,5 @@ class Reporter:
         findings, notes = self._diagnosis_fuse.run(diagnose, summary) or _FAILED_DIAGNOSIS
         return replace(summary, findings=findings, notes=summary.notes + notes)
 
-    def _write(self, summary: Summary | None) -> None:
-        if self._folder and summary:
-            self._writing_fuse.run(self._folder.write, summary)
-
     def _summary_path(self) -> str | None:
-        return self._folder.summary_path if self._folder and not self._writing_fuse.blown else None
-
-    def _choose_folder(self, dirpath: str | None) -> RunFolder | None:
-        if self._rank != 0:
-            return None
-        if not dirpath and (directory := probes.logger_directory(self._trainer)):
-            dirpath = new_dirpath(directory, self._trainer.state.fn.value)  # type: ignore[union-attr]
-        return RunFolder(dirpath) if dirpath else None
+        return self._saver.summary_path if self._saver else None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_cudatime import clocks, distributed, probes
 from lightning_cudatime.books import Books
+from lightning_cudatime.destination import agree_on_destination
 from lightning_cudatime.failures import Fuse, warn
 from lightning_cudatime.live import Errand, Rounds
 from lightning_cudatime.namespaces import package_of
@@ -15,8 +16,11 @@ from lightning_cudatime.phases import Loader, Stage
 from lightning_cudatime.publishing import Publisher
 from lightning_cudatime.regions import Regions
 from lightning_cudatime.reporting import Reporter
+from lightning_cudatime.saving import Saver
 from lightning_cudatime.stand_in import StandIn
-from lightning_cudatime.summary import Payer, Summary
+from lightning_cudatime.storage.journal import Journal
+from lightning_cudatime.storage.run_folder import RunFolder
+from lightning_cudatime.summary import Payer, Status, Summary
 from lightning_cudatime.timing import BatchCounts, RankTiming
 
 if TYPE_CHECKING:
@@ -39,6 +43,7 @@ class Run:
         self._rounds_fuse = Fuse("keeping the summary current", rank)
         self._warned_of_own_figures = False
 
+        run_id, dirpath = agree_on_destination(trainer, options.dirpath)
         timebase = self._timing_fuse.run(clocks.open_timebase, device)
         if timebase and not timebase.is_cuda and trainer.is_global_zero:
             clocks.announce_host_clock(device, logging.getLogger(package_of(trainer).__name__))
@@ -50,10 +55,12 @@ class Run:
         self._timing = RankTiming(
             callback, trainer, options, timebase, self._publisher, batch_counts, self._timing_fuse
         )
-        self._books = Books(trainer, timebase, self._timing, self._regions.column_names)
+        self._books = Books(trainer, run_id, timebase, self._timing, self._regions.column_names)
         self._meeting = distributed.Meeting(device, self._regions.warn_of_limit)
         self._rank_wait = self._timing.host_calls.watch(Payer("wait", "meeting other ranks"))
-        self._reporter = Reporter(trainer, options, self._books)
+        saving_fuse = Fuse("saving the run", rank)
+        saver = saving_fuse.run(self._start_saver, run_id, dirpath) if dirpath else None
+        self._reporter = Reporter(trainer, options, self._books, saver)
         self._rounds = Rounds(rank, trainer.world_size, self._prepare_errand)
         self._finish_timed_batch = self._timing_fuse.protect(self._timing.finish_batch)
         self._timing_fuse.run(self._timing.attach)
@@ -96,7 +103,7 @@ class Run:
         if may_have_skipped and trainer.world_size > 1 and distributed.has_process_group():
             self._reduction_fuse.run(self._meet)
 
-    def close(self, *, prints: bool) -> Summary | None:
+    def close(self, status: Status, *, prints: bool) -> Summary | None:
         """Waits for neither the device nor other ranks, since an exception may be on its way."""
         self._timing_fuse.run(self._timing.poll)
         self._timing.detach()
@@ -104,11 +111,22 @@ class Run:
         self._recorder.close()
         self._rounds.stop()
         self._collect()
+        self._books.status = status
         return self._reporter.close(prints=prints)
 
     def summary(self) -> Summary | None:
         self._collect()
         return self._reporter.summary()
+
+    def _start_saver(self, run_id: str, dirpath: str) -> Saver:
+        rank, folder, host_calls = (
+            self._trainer.global_rank,
+            RunFolder(dirpath),
+            self._timing.host_calls,
+        )
+        columns = self._regions.column_names
+        journal = Journal(folder, self._recorder, run_id, rank, columns, lambda: host_calls.payers)
+        return Saver(folder, lambda: journal.save(self._books.own_totals()), rank)
 
     def _collect(self) -> None:
         self._statistics_fuse.run(self._books.collect)
@@ -121,7 +139,7 @@ class Run:
     def _meet(self) -> None:
         report = self._reporter.own_report()
         with self._rank_wait:
-            self._books.add_shared(*self._meeting.exchange(self._books.unshared, report))
+            self._books.add_shared(*self._meeting.exchange(self._books.offer(), report))
 
     def _can_meet(self, stage: Stage) -> bool:
         if self._trainer.world_size == 1:

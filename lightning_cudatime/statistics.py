@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from lightning_cudatime import _core
 from lightning_cudatime.phases import NAMES, SECONDS_PER_NANOSECOND, WHOLE, Loader, SeriesKey
@@ -100,6 +100,15 @@ class Tally(dict[Key, Statistic]):
         for key, statistic in items:
             self[key] = self[key] + statistic if key in self else statistic
         return self
+
+    def add_stages(self, stages: Mapping[str, Series]) -> Tally:
+        """The reverse of `by_stage`."""
+        return self.add(
+            (Key(stage, None, measure, name), statistic)
+            for stage, series in stages.items()
+            for measure in get_args(Measure)
+            for name, statistic in getattr(series, measure).items()
+        )
 
     def take(self, stage: str) -> Tally:
         return Tally({key: self.pop(key) for key in list(self) if key.stage == stage})

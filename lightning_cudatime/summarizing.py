@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
+from statistics import fmean
 from typing import Literal, get_args
 
 from lightning_cudatime.phases import NAMES, REGION_PREFIX, WHOLE, Stage
 from lightning_cudatime.phases import SECONDS_PER_NANOSECOND as SECONDS
-from lightning_cudatime.rank_report import RankReport, StageReport
+from lightning_cudatime.rank_report import RankReport, StageReport, Work
 from lightning_cudatime.statistics import Series, Tally, iterations_in, sums_of
 from lightning_cudatime.summary import (
     FORMAT,
@@ -21,6 +22,7 @@ from lightning_cudatime.summary import (
     RankRow,
     RankStage,
     StageSummary,
+    Status,
     Summary,
     WarmUp,
 )
@@ -32,6 +34,8 @@ from lightning_cudatime.unsteady import Unsteady
 class OwnRun:
     """What only the rank that sums up can tell. Lengths are in nanoseconds."""
 
+    id: str
+    status: Status
     clock: Literal["cuda", "host"]
     world_size: int
     rank: int
@@ -62,6 +66,8 @@ def summarize(snapshot: Snapshot, posted: Iterable[RankReport] = ()) -> Summary:
     }
     return Summary(
         format=FORMAT,
+        id=own.id,
+        status=own.status,
         clock=own.clock,
         world_size=own.world_size,
         sees_all_waits=not any(report.hider_of_waits for report in reports),
@@ -97,10 +103,12 @@ def _stage(
     reports = [rank.stages[stage] for rank in ranks if stage in rank.stages]
     unsteady = sum((it.stages[stage].unsteady for it in tallied if stage in it.stages), Unsteady())
     excess = max((report.unsteady.warm_up_excess for report in reports), default=0)
-    distributions = _distributions(series, unsteady)
+    distributions = _distributions(series, unsteady, [report.noise for report in reports])
+    work = Work.total(report.work for report in reports)
     return StageSummary(
         iterations=iterations_in(series.device),
         dropped=iterations_in(series.dropped),
+        batch_size=work.amounts["samples"] / work.batches if "samples" in work.amounts else None,
         phases={name: distributions[name] for name in NAMES if name in distributions},
         regions={
             name.removeprefix(REGION_PREFIX): distribution
@@ -122,17 +130,26 @@ def _stage(
     )
 
 
-def _distributions(series: Series, unsteady: Unsteady) -> dict[str, Distribution]:
+def _distributions(
+    series: Series, unsteady: Unsteady, noises: Sequence[Mapping[str, float]]
+) -> dict[str, Distribution]:
     iterations = iterations_in(series.device)
     steady_iterations = iterations - unsteady.warm_up_iterations
     return {
         name: Distribution(
             **statistic.reduced(iterations),
             steady_mean=(statistic.sum - unsteady.sums[name]) / steady_iterations * SECONDS,
+            steady_noise=_pooled_noise(noises, name),
             host_mean=series.host[name].mean(iterations),
         )
         for name, statistic in series.device.items()
     }
+
+
+def _pooled_noise(ranks: Sequence[Mapping[str, float]], name: str) -> float | None:
+    """Ranks wait for one another, so their noise does not average out."""
+    known = [noise.get(name, 0) for noise in ranks if noise]
+    return fmean(known) * SECONDS if known else None
 
 
 def _highest_costs(reports: Sequence[StageReport]) -> list[HostCost]:

@@ -7,6 +7,9 @@ from typing import Any, Final, Literal, NamedTuple
 
 FORMAT: Final = 1
 
+# "interrupted" is by an exception. The files of a run that was killed go on saying "running".
+Status = Literal["running", "finished", "interrupted"]
+
 PayerKind = Literal[
     "callback",
     "progress_bar",
@@ -67,6 +70,7 @@ class Distribution:
     p95: float
     p99: float
     steady_mean: float  # Without the warm-up and the start of loaders
+    steady_noise: float | None  # How far chance may have moved that, with 95% confidence
     host_mean: float  # On the host's clock
 
 
@@ -129,6 +133,7 @@ class Throughput:
 class StageSummary:
     iterations: int
     dropped: int
+    batch_size: float | None  # The mean number of samples
     phases: dict[str, Distribution]
     regions: dict[str, Distribution]
     host_costs: list[HostCost]
@@ -231,6 +236,8 @@ class Summary:
     """One call of `fit`, `validate`, `test` or `predict`."""
 
     format: int
+    id: str
+    status: Status
     clock: Literal["cuda", "host"]
     world_size: int
     sees_all_waits: bool

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from math import sqrt
 
 from lightning_cudatime._core import Digest, LegSums, Stalls, Sums
@@ -16,6 +17,19 @@ from lightning_cudatime.summary import Hook, Leg, Payer, Stall, Window
 _MOST_HOOKS_IN_A_LEG = 4
 _MOST_CULPRITS = 6
 _MOST_STEPS = 5
+
+_MOST_TIMED_STALLS = 100
+
+
+@dataclass(frozen=True)
+class TimedStall:
+    """One stall, in nanoseconds."""
+
+    step: int
+    start: int
+    excess: int
+    leg: str
+    name: str | None
 
 
 def window_of(
@@ -50,6 +64,22 @@ def window_of(
     found.sort(key=lambda stall: -stall.excess)
     legs = _legs(usual, payers)
     return Window(iterations, legs, found[:_MOST_CULPRITS], has_bursts, stocked, core_wait)
+
+
+def timed_stalls(
+    digests: Sequence[Digest], payers: Sequence[Payer], *, has_bursts: bool
+) -> list[TimedStall]:
+    """The longest, one by one."""
+    stalls = [
+        TimedStall(
+            step, start, excess, NAMES[column], None if payer is None else payers[payer].name
+        )
+        for digest in digests
+        for (column, payer), of_culprit in digest.stalls.items()
+        if not (has_bursts and (column, payer) == (DATA, None))
+        for excess, step, start in of_culprit.longest
+    ]
+    return sorted(stalls, key=lambda stall: -stall.excess)[:_MOST_TIMED_STALLS]
 
 
 def _count(parts: Iterable[Sums]) -> int:
@@ -96,5 +126,5 @@ def _stall(leg: str, payer: Payer | None, parts: Sequence[Stalls]) -> Stall:
         name=payer.name if payer else None,
         count=_count(part.sums for part in parts),
         excess=sum(part.excess for part in parts) * SECONDS,
-        steps=sorted(step for _, step in longest[:_MOST_STEPS]),
+        steps=sorted(step for _, step, _ in longest[:_MOST_STEPS]),
     )

@@ -1,6 +1,9 @@
-"""Numbers as they are written for people."""
+"""Numbers and names as they are written for people."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+
+_MOST_RANGES = 32
 
 
 def duration(seconds: float) -> str:
@@ -18,6 +21,25 @@ def counted(count: int, noun: str) -> str:
 
 def how_often(count: int) -> str:
     return "once" if count == 1 else f"{count:,} times"
+
+
+def printable(text: str) -> str:
+    """On one line, with terminal codes and other unseen characters spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    """They must be in order."""
+    runs = ([it for _, it in run] for _, run in groupby(enumerate(ranks), lambda it: it[1] - it[0]))
+    return rank_ranges([range(run[0], run[-1] + 1) for run in runs])
+
+
+def rank_ranges(ranges: Sequence[range]) -> str:
+    """As in "rank 3", or "ranks 0-7 and 12"."""
+    parts = [str(it[0]) if it[0] == it[-1] else f"{it[0]}-{it[-1]}" for it in ranges[:_MOST_RANGES]]
+    if more := sum(it.stop - it.start for it in ranges[_MOST_RANGES:]):
+        parts.append(f"{more:,} more")
+    return f"rank{'s' * (ranges[0][0] != ranges[-1][-1])} {listed(parts)}"
 
 
 def listed(items: Iterable[object]) -> str:

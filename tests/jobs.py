@@ -1,13 +1,16 @@
 """Parts of training jobs whose every delay is planted, and ways to read what they logged."""
 
 import itertools
+import json
 
 import pytest
 import pytorch_lightning as pl
 import torch
 from pytorch_lightning.loggers import Logger
 
-from lightning_cudatime import CudaIterationTimer
+from lightning_cudatime import CudaIterationTimer, Summary
+from lightning_cudatime.storage import documents
+from lightning_cudatime.storage.summary_file import checked
 from virtual_time import gpu, host, sync
 
 
@@ -136,7 +139,14 @@ def fit(model, *loaders, callbacks=(), **arguments):
 def summarize(model, *loaders, method="fit", callbacks=(), timer=None, **arguments):
     timer = timer or CudaIterationTimer()
     getattr(make_trainer(timer, *callbacks, **arguments), method)(model, *loaders)
-    return timer.summary()
+    return readable(timer.summary())
+
+
+def readable(summary):
+    """Whatever the timer can write, the reader must take."""
+    document = documents.parse(json.dumps(summary.to_dict()).encode())
+    assert checked(documents.convert(document, Summary)) == summary
+    return summary
 
 
 def hooks(name="Hooks", **functions):

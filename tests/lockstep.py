@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from jobs import readable
 from lightning_cudatime import _core, clocks, phases
 from lightning_cudatime.diagnosis import diagnose
 from lightning_cudatime.summary import Payer
@@ -89,4 +90,4 @@ def play(template, size, extra, steps=120, exchange=lambda step: 0, workers=0, c
 
 def diagnosed(summary):
     findings, notes = diagnose(summary)
-    return replace(summary, findings=findings, notes=notes)
+    return readable(replace(summary, findings=findings, notes=notes))

@@ -19,8 +19,8 @@ from lightning_cudatime import (
     marking,
     probes,
     reporting,
-    table,
 )
+from lightning_cudatime.reports import table
 
 
 def trained(*callbacks, **arguments):

@@ -5,11 +5,10 @@ import threading
 from pathlib import Path
 
 import pytest
-from fsspec.implementations.local import LocalFileSystem
 
 import live_scenarios
-from jobs import Loader, Model, Stream, hooks, make_trainer, summarize, timer_warnings
-from lightning_cudatime import CudaIterationTimer, live, run_folder
+from jobs import Loader, Model, Stream, hooks, summarize, timer_warnings
+from lightning_cudatime import CudaIterationTimer, live
 from live_scenarios import finish_errands
 from torchrun import outcomes_of
 from virtual_time import host
@@ -71,32 +70,6 @@ def test_print_summary_turns_the_news_off_too(cpu, capsys):
     timer = CudaIterationTimer(dirpath=".", print_summary=False)
     assert watch(Model(100), Loader(50, 400), timer=timer)
     assert capsys.readouterr().out == ""
-
-
-def test_disk_that_hangs_holds_up_no_step(cpu, monkeypatch):
-    released, pipe_file, waiting = threading.Event(), LocalFileSystem.pipe_file, []
-
-    def hangs(*arguments):
-        assert released.wait(60)
-        pipe_file(*arguments)
-
-    def release(_):
-        waiting.extend(thread.name for thread in threading.enumerate())
-        released.set()
-
-    monkeypatch.setattr(LocalFileSystem, "pipe_file", hangs)
-    callbacks = [hooks(on_train_epoch_end=release), CudaIterationTimer(dirpath=".")]
-    make_trainer(*callbacks).fit(Model(1000), Loader(90))
-    assert waiting.count("CudaIterationTimer") == 1
-    assert json.loads(Path("summary.json").read_text())["stages"]["train"]["iterations"] == 90
-
-
-def test_summary_that_was_overtaken_is_not_written(cpu):
-    earlier, later = (summarize(Model(), Loader(count)) for count in (1, 2))
-    folder = run_folder.RunFolder(".")
-    folder.write(later)
-    folder.write(earlier)
-    assert json.loads(Path("summary.json").read_text()) == later.to_dict()
 
 
 def test_thread_that_cannot_start(cpu, monkeypatch):

@@ -220,5 +220,5 @@ def test_ddp_spawn():
     assert trainer.callback_metrics["train/iterations"] == 6
     assert trainer.callback_metrics["train/compute_time_sum"] > 0
     assert json.loads(Path("run/summary.json").read_text())["stages"]["train"]["iterations"] == 6
-    with pytest.raises(RuntimeError, match=r"ddp_spawn, read summary\.json"):
+    with pytest.raises(RuntimeError, match=r"ddp_spawn, use lightning_cudatime\.load"):
         timer.summary()

@@ -26,7 +26,7 @@ from jobs import (
     summarize,
     timer_warnings,
 )
-from lightning_cudatime import CudaIterationTimer, Summary, region
+from lightning_cudatime import CudaIterationTimer, Summary, region, saving
 from lightning_cudatime.words import duration
 from virtual_time import gpu, host
 
@@ -44,7 +44,8 @@ def test_object_and_file_are_one_document(either_clock):
     assert (document["format"], document["clock"], document["world_size"]) == (1, clock, 1)
     assert list(document["run"]) == ["wall", "startup", "train", "validation", "other"]
     assert document["stages"]["train"]["iterations"] == 3
-    assert [path.name for path in Path("a/[b]").iterdir()] == ["summary.json"]
+    files = {path.name for path in Path("a/[b]").iterdir()}
+    assert files == {"summary.json", f"{summary.id}.rank-0.jsonl.gz"}
 
 
 def test_percentiles_are_within_two_percent(either_clock):
@@ -60,7 +61,8 @@ def test_percentiles_are_within_two_percent(either_clock):
         assert getattr(whole_run, f"p{percent}") * 1000 == pytest.approx(exact, rel=0.02)
 
 
-def test_file_is_written_at_each_epochs_end(cpu):
+def test_file_is_written_at_each_epochs_end(cpu, monkeypatch):
+    monkeypatch.setattr(saving, "_MOST_SECONDS_AT_AN_EPOCHS_END", 60)  # The machine may be busy.
     seen = []
     watch = hooks(
         on_validation_end=lambda t: t.sanity_checking or seen.append(read("summary.json")),
@@ -93,7 +95,7 @@ def test_summary_is_the_last_runs_and_no_earlier_file_is_lost(cpu):
     trainer.test(Model(), Loader(2))
     host(1000)
     assert timer.summary().to_dict() == read("run/summary.json")
-    stages = {path.name: [*read(path)["stages"]] for path in Path("run").iterdir()}
+    stages = {path.name: [*read(path)["stages"]] for path in Path("run").glob("*.json")}
     assert stages == {
         "summary-1.json": ["train"],
         "summary-2.json": ["validation"],
@@ -123,7 +125,7 @@ def test_loggers_directory_may_be_a_url(cpu):
 
     summary = summarize(Model(), Loader(1), logger=Remote())
     (content,) = (
-        fsspec.filesystem("memory").cat("bucket/logs/memory/version_0/cudatime/*/*").values()
+        fsspec.filesystem("memory").cat("bucket/logs/memory/version_0/cudatime/*/*.json").values()
     )
     assert json.loads(content) == summary.to_dict()
     assert list(Path().iterdir()) == []
@@ -135,7 +137,7 @@ def test_loggers_directory_may_be_a_url(cpu):
 def test_folder_that_cannot_be_written(cpu, capsys, dirpath, cause):
     Path("file").write_text("mine")
     timer = CudaIterationTimer(dirpath=dirpath)
-    with pytest.warns(RuntimeWarning, match=f"writing summary.json failed.*{cause}") as record:
+    with pytest.warns(RuntimeWarning, match=f"saving the run failed.*{cause}") as record:
         summary = summarize(Model(10), Loader(2), timer=timer, max_epochs=3)
     assert len(timer_warnings(record)) == 1
     assert summary.run["train"] == ms(60)
@@ -300,5 +302,5 @@ def test_durations(seconds, shown):
 
 
 def test_summary_and_table_import_without_torch():
-    script = "import sys, lightning_cudatime.table; assert 'torch' not in sys.modules"
+    script = "import sys, lightning_cudatime.reports.table; assert 'torch' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

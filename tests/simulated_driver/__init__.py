@@ -34,7 +34,7 @@ def build(folder, cuda_version=13000):
 
 def load(library):
     """The library, freshly reset, with its `sim_*` controls typed."""
-    driver = ctypes.CDLL(library)
+    driver = ctypes.PyDLL(library)  # Its calls keep the GIL, which is the driver's only lock.
     for name, (result, *arguments) in _CONTROLS.items():
         control = getattr(driver, f"sim_{name}")
         control.restype, control.argtypes = result, arguments

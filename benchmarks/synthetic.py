@@ -1,0 +1,147 @@
+"""Writes the run folder of a DDP job that never ran: made-up times, through the real recorder."""
+
+import random
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from lightning_cudatime import _core, clocks, phases
+from lightning_cudatime.books import Books
+from lightning_cudatime.host_calls import HostCalls
+from lightning_cudatime.inputs import InputWatch
+from lightning_cudatime.rank_report import Work
+from lightning_cudatime.storage.journal import Journal
+from lightning_cudatime.storage.names import new_run_id
+from lightning_cudatime.storage.rebuilding import rebuild
+from lightning_cudatime.storage.records import Totals
+from lightning_cudatime.storage.run_folder import RunFolder
+from lightning_cudatime.summary import Payer
+
+_SERIES = ("train", None)
+_MILLISECOND = 10**6
+_RANKS_PER_HOST = 8
+_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A step takes about 60 ms. One rank's loader takes 20 more from a third of the run on."""
+
+    ranks: int
+    iterations: int
+    saves: int = 20
+    regions: int = 1
+    checkpoint_every: int = 500
+    is_finished: bool = True
+
+    @property
+    def slow_rank(self) -> int:
+        return self.ranks * 2 // 3
+
+
+def write_run(plan: Plan, dirpath: Path) -> None:
+    run_id, folder = new_run_id("fit"), RunFolder(str(dirpath))
+    totals = [_Rank(plan, rank, run_id, folder).train() for rank in range(plan.ranks)]
+    if plan.is_finished:
+        folder.write_summary(rebuild(totals, None))
+
+
+class _Rank:
+    def __init__(self, plan: Plan, rank: int, run_id: str, folder: RunFolder) -> None:
+        self._plan, self._rank = plan, rank
+        self._now = 0
+        self._jitter = partial(random.Random(rank).uniform, 0.95, 1.05)
+        self._recorder = recorder = _core.Recorder(
+            _core.HostClock(), 4096, phases.PARENTS, lambda: self._now, clocks._RULES
+        )
+        self._calls = calls = HostCalls(recorder, rank)
+        regions = (f"{phases.REGION_PREFIX}layer {number}" for number in range(plan.regions))
+        columns = [*phases.NAMES, *regions]
+        trainer = SimpleNamespace(
+            global_rank=rank,
+            world_size=plan.ranks,
+            strategy=SimpleNamespace(root_device=torch.device("cpu")),
+        )
+        timing = SimpleNamespace(
+            host_calls=calls,
+            work=self,
+            inputs=defaultdict(partial(InputWatch, can_pin=False)),
+            core_wait=None,
+            hider_of_waits=None,
+        )
+        self._batches = 0
+        self._books = Books(trainer, run_id, clocks.Timebase(recorder, False), timing, columns)
+        self._journal = Journal(folder, recorder, run_id, rank, columns, lambda: calls.payers)
+
+    def work(self, _series: object, skipped: int = 0) -> Work:
+        batches = self._batches - skipped
+        return Work(batches, {"samples": float(_BATCH_SIZE * batches)})
+
+    def train(self) -> Totals:
+        plan = self._plan
+        self._pass(4000)
+        for step in range(plan.iterations):
+            self._iterate(step)
+            if (step + 1) % max(plan.iterations // plan.saves, 1) == 0:
+                self._save()
+        self._recorder.end()
+        self._books.status = "finished" if plan.is_finished else "running"
+        return self._save()
+
+    def _iterate(self, step: int) -> None:
+        recorder = self._recorder
+        recorder.begin(phases.STEP_SYNC if self._plan.ranks > 1 else phases.DATA)
+        recorder.set_step(step)
+        recorder.count(_SERIES)
+        self._batches += 1
+        for phase, ms in self._phases(step):
+            recorder.mark(phase)
+            if phase == phases.FORWARD:
+                self._forward(ms)
+            else:
+                self._pass(ms)
+        if self._rank == 0 and self._has_checkpoint(step):
+            with self._calls.watch(Payer("checkpoint", "ModelCheckpoint")):
+                self._pass(900)
+
+    def _phases(self, step: int) -> Iterator[tuple[int, float]]:
+        plan = self._plan
+        delay = 20 * (3 * step >= plan.iterations)
+        is_slow = self._rank == plan.slow_rank
+        if plan.ranks > 1:
+            yield phases.STEP_SYNC, 0.2 + 900 * (self._rank > 0 and self._has_checkpoint(step - 1))
+        yield phases.DATA, 0.5 + delay * is_slow
+        yield phases.TRANSFER, 1.5
+        yield phases.BEFORE_STEP, 0.1
+        yield phases.FORWARD, 16 + 3000 * (step == 0)
+        yield phases.BACKWARD, 33
+        if plan.ranks > 1:
+            yield phases.GRADIENT_SYNC, 1.5 + delay * (not is_slow)
+        yield phases.OPTIMIZER, 6
+        yield phases.AFTER_STEP, 0.6
+
+    def _forward(self, ms: float) -> None:
+        first, count = len(phases.NAMES), self._plan.regions
+        for region in range(first, first + count):
+            self._recorder.enter_region(region)
+            self._pass(ms / (count + 1))
+            self._recorder.leave_region(region)
+        self._pass(ms / (count + 1))
+
+    def _has_checkpoint(self, step: int) -> bool:
+        return step >= 0 and (step + 1) % self._plan.checkpoint_every == 0
+
+    def _pass(self, ms: float) -> None:
+        self._now += int(ms * _MILLISECOND * self._jitter())
+
+    def _save(self) -> Totals:
+        totals = self._books.own_totals()
+        host = f"node-{self._rank // _RANKS_PER_HOST}"
+        totals = replace(totals, report=replace(totals.report, host=host))
+        self._journal.save(totals)
+        return totals

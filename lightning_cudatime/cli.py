@@ -1,0 +1,94 @@
+"""The command line's arguments. What does the work is imported later, so that --help is quick."""
+
+from __future__ import annotations
+
+import os
+import sys
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Sequence
+from math import inf
+from typing import NoReturn
+
+from lightning_cudatime.words import printable
+
+_PROGRAM = "lightning-cudatime"
+_RUN = "a run folder, its summary.json, or a folder above runs, of which the latest is taken"
+_BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = vars(_parser().parse_args(argv))
+    from lightning_cudatime import commands
+
+    try:
+        status: int = getattr(commands, arguments.pop("command"))(**arguments)
+        sys.stdout.flush()
+    except BrokenPipeError:  # As after `| head`. Python would flush once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    except (commands.CommandError, commands.BadFileError, OSError) as error:
+        has_parts = isinstance(error, OSError) and error.filename and error.strerror
+        _complain(f"{error.filename}: {error.strerror}" if has_parts else str(error))  # type: ignore[union-attr]
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _complain(f"{message} (see {self.prog} --help)")
+        sys.exit(_BAD_INPUT)
+
+
+def _parser() -> ArgumentParser:
+    parser = _Parser(_PROGRAM, description="Reads the runs that CudaIterationTimer has saved.")
+    subparsers = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str) -> ArgumentParser:
+        # An abbreviation that works today would break with a later flag.
+        return subparsers.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+
+    report = command("report", "print where a run's time went, and why")
+    report.add_argument("location", metavar="RUN", help=_RUN)
+    form = report.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", dest="as_json", help="print only the summary")
+    form.add_argument("--html", metavar="FILE", help="write one page that works offline")
+
+    trace = command("trace", "write a timeline of the kept iterations, for ui.perfetto.dev")
+    trace.add_argument("location", metavar="RUN", help=_RUN)
+    trace.add_argument("-o", "--output", metavar="FILE", required=True, help="Chrome trace JSON")
+    trace.add_argument("--ranks", type=_ranks, metavar="LIST", help="only these, as in 0,8-15")
+
+    compare = command("compare", "show how each phase has changed between two runs")
+    compare.add_argument("before", metavar="BEFORE", help=_RUN)
+    compare.add_argument("after", metavar="AFTER", help="another run")
+    compare.add_argument(
+        "--fail-above",
+        type=_percent,
+        metavar="PERCENT",
+        help="exit 1 if AFTER's steady iteration is slower by more than this, as in 10%% or 10, "
+        "and by more than the noise",
+    )
+    return parser
+
+
+def _percent(text: str) -> float:
+    try:
+        if 0 <= (percent := float(text.strip().removesuffix("%"))) < inf:
+            return percent
+    except ValueError:
+        pass
+    raise ArgumentTypeError(f"{text!r} is not a percentage such as 10% or 2.5")
+
+
+def _ranks(text: str) -> list[range]:
+    try:
+        bounds = [[int(bound) for bound in part.split("-", 1)] for part in text.split(",")]
+    except ValueError:
+        raise ArgumentTypeError(f"{text!r} is not a list of ranks such as 0,8-15") from None
+    return [range(min(pair), max(pair) + 1) for pair in bounds]
+
+
+def _complain(message: str) -> None:
+    print(f"{_PROGRAM}: {printable(message)}", file=sys.stderr)

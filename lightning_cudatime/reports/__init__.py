@@ -1,0 +1,1 @@
+"""What people look at: the table, the page, the timeline and the comparison."""

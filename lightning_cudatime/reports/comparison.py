@@ -1,0 +1,148 @@
+"""Two runs' steady iterations side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import hypot
+
+from rich.table import Column
+
+from lightning_cudatime.phases import REGION_PREFIX, WHOLE
+from lightning_cudatime.reports import outline
+from lightning_cudatime.reports.terminal import Sheet
+from lightning_cudatime.summary import Distribution, StageSummary, Summary
+from lightning_cudatime.words import duration, listed
+
+_NAME_WIDTH, _FIGURES_WIDTH = 28, 52
+# The driver's float32 and the rounding of sums move a mean by less than this share.
+_PRECISION = 1e-6
+
+
+@dataclass(frozen=True)
+class Change:
+    """Of a steady mean. A phase that one run lacks took no time there."""
+
+    before: float
+    after: float
+    noise: float | None  # None if a run is too short to tell
+
+    @classmethod
+    def of(cls, before: Distribution | None, after: Distribution | None) -> Change:
+        means = [it.steady_mean if it else 0.0 for it in (before, after)]
+        noises = [it.steady_noise for it in (before, after) if it]
+        known = [noise for noise in noises if noise is not None]
+        noise = max(hypot(*known), _PRECISION * max(means)) if known == noises else None
+        return cls(means[0], means[1], noise)
+
+    @property
+    def seconds(self) -> float:
+        return self.after - self.before
+
+    @property
+    def is_beyond_noise(self) -> bool:
+        return self.noise is not None and abs(self.seconds) > self.noise
+
+    def is_slower_by(self, percent: float) -> bool:
+        return self.is_beyond_noise and self.seconds > self.before * (percent / 100 + _PRECISION)
+
+
+class Comparison:
+    def __init__(self, before: Summary, after: Summary) -> None:
+        self._runs = before, after
+        old, new = map(outline.measured_stages, self._runs)
+        self.stages = {name: (old[name], new[name]) for name in old if name in new}
+
+    @property
+    def main_stage(self) -> str:
+        return next(iter(self.stages))
+
+    @property
+    def iteration(self) -> Change:
+        return Change.of(*(stage.phases[WHOLE] for stage in self.stages[self.main_stage]))
+
+    def print(self, fail_above: float | None) -> None:
+        sheet = Sheet()
+        for name, stages in self.stages.items():
+            _add_changes(sheet, name, *stages)
+        if differences := list(self._differences()):
+            sheet.add_heading("The setups differ")
+            sheet.add_lines(differences, indent=2)
+        else:
+            sheet.add_paragraph(["The setups agree in GPU, ranks, batch size, workers and clock."])
+        sheet.add_paragraph(self._verdict(fail_above))
+        sheet.print()
+
+    def _differences(self) -> Iterator[str]:
+        before, after = (_setup(run, run.stages[self.main_stage]) for run in self._runs)
+        for name, old in before.items():
+            if old != after[name]:
+                yield f"{name}: {old} before, {after[name]} after"
+
+    def _verdict(self, fail_above: float | None) -> Iterator[str]:
+        change, subject = self.iteration, f"The steady {self.main_stage} iteration"
+        amount = _percent(abs(change.seconds), change.before, "") or duration(abs(change.seconds))
+        if change.noise is None:
+            yield f"{subject} cannot be judged: a run has too few to tell its noise."
+        elif change.is_beyond_noise:
+            yield f"{subject} is {amount} {'slower' if change.seconds > 0 else 'faster'}."
+        else:
+            yield f"{subject} has not changed beyond the noise of {duration(change.noise)}."
+        old, new = (it.steady_throughput.samples_per_second for it in self.stages[self.main_stage])
+        if old and new:
+            yield f"Samples a second: {old:,.1f} before, {new:,.1f} after."
+        if fail_above is not None:
+            outcome = "Failed: slower" if change.is_slower_by(fail_above) else "Passed: not slower"
+            yield f"{outcome} by more than both {fail_above:g}% and the noise."
+
+
+def _add_changes(sheet: Sheet, name: str, before: StageSummary, after: StageSummary) -> None:
+    width = max(min(_NAME_WIDTH, sheet.console.width - _FIGURES_WIDTH), 12)
+    widths = {"before": 9, "after": 9, "change": 10, "": 8, "noise": 9}
+    columns = (
+        Column(title, width=it, justify="right", no_wrap=True) for title, it in widths.items()
+    )
+    table = sheet.add_table(f"{name}, steady means", width, *columns, Column(width=1))
+    rows = [
+        (depth, phase, before.phases.get(phase), after.phases.get(phase))
+        for phase, depth in outline.SHOWN_PHASES.items()
+    ]
+    for region in before.regions | after.regions:
+        rows.append(
+            (0, REGION_PREFIX + region, before.regions.get(region), after.regions.get(region))
+        )
+    for depth, label, old, new in rows:
+        if old or new:
+            change = Change.of(old, new)
+            table.add_row(
+                sheet.name(depth + 1, label, width),
+                duration(change.before) if old else "-",
+                duration(change.after) if new else "-",
+                ("-" if change.seconds < 0 else "+") + duration(abs(change.seconds)),
+                _percent(change.seconds, change.before, "+"),
+                "unknown" if change.noise is None else duration(change.noise),
+                "*" * change.is_beyond_noise,
+                style="" if change.is_beyond_noise else "dim",
+            )
+    sheet.add_lines(["* beyond the noise"], indent=2, style="dim")
+
+
+def _percent(part: float, whole: float, sign: str) -> str:
+    """Nothing where the whole is so small that a percentage would say nothing."""
+    return f"{part / whole:{sign}.1%}" if abs(part) < 100 * whole else ""
+
+
+def _setup(summary: Summary, stage: StageSummary) -> dict[str, str]:
+    loaders = stage.input.loaders
+    sizes = [loader.batch_size for loader in loaders if loader.batch_size]
+    if not sizes and stage.batch_size:  # The mean would differ with a short last batch.
+        sizes = [round(stage.batch_size)]
+    # A device is "cpu", or "cuda:0" and its model.
+    models = sorted({row.device.partition(" ")[2] for row in summary.ranks} - {""})
+    return {
+        "GPU": listed(models or ["none"]),
+        "ranks": f"{summary.world_size:,}",
+        "batch size": listed(sizes or ["unknown"]),
+        "workers": listed([loader.num_workers or 0 for loader in loaders] or [0]),
+        "clock": outline.clock_name(summary),
+    }

@@ -1,0 +1,74 @@
+"""What every report says in the same way: which phases it shows, and its headlines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Final, get_args
+
+from lightning_cudatime.phases import (
+    AFTER_STEP,
+    BEFORE_STEP,
+    ITERATION,
+    LOADER_START,
+    PHASES,
+    WHOLE,
+    Stage,
+)
+from lightning_cudatime.summary import Finding, StageSummary, Summary
+from lightning_cudatime.words import counted, duration
+
+# Each with its depth under the whole iteration.
+SHOWN_PHASES: Final = {
+    phase.name: (column != ITERATION) + (phase.parent != ITERATION)
+    for column, phase in enumerate(PHASES)
+    if column not in (LOADER_START, BEFORE_STEP, AFTER_STEP)
+}
+
+_RUN_PARTS = ("startup", *get_args(Stage), "other")
+
+
+def measured_stages(summary: Summary) -> dict[str, StageSummary]:
+    """The main one comes first, also where a tool has sorted the file's keys."""
+    stages = ((name, summary.stages.get(name)) for name in get_args(Stage))
+    return {name: stage for name, stage in stages if stage and stage.iterations > 0}
+
+
+def run_parts(summary: Summary) -> dict[str, float]:
+    return {name: summary.run[name] for name in _RUN_PARTS if name in summary.run}
+
+
+def share(part: float, whole: float) -> float:
+    return min(max(part / whole, 0), 1) if whole else 0
+
+
+def clock_name(summary: Summary) -> str:
+    return "GPU clock" if summary.clock == "cuda" else "host clock"
+
+
+def setting(summary: Summary) -> str:
+    return f"{counted(summary.world_size, 'rank')}, {clock_name(summary)}"
+
+
+def steady_rates(stage: StageSummary) -> Iterator[str]:
+    yield f"{WHOLE} {duration(stage.phases[WHOLE].steady_mean)}"
+    rates = stage.steady_throughput
+    amounts = [
+        (rates.samples_per_second, "{:,.1f} samples/s"),
+        (rates.tokens_per_second, "{:,.0f} tokens/s"),
+        (rates.flops_per_second and rates.flops_per_second / 1e12, "{:,.2f} TFLOP/s"),
+        (rates.mfu, "MFU {:.1%}"),
+    ]
+    yield from (form.format(amount) for amount, form in amounts if amount is not None)
+
+
+def headline(finding: Finding) -> str:
+    where = "" if finding.rank is None else f", rank {finding.rank}"
+    subject = f"{finding.kind} ({finding.stage}{where})"
+    if finding.counted_in:
+        return f"{subject}: no more time than {finding.counted_in} above has counted"
+    if not finding.cost:
+        return subject
+    if "recent_iterations" in finding.evidence:
+        return f"{subject}: {finding.share:.0%} of the time now"
+    bound = "up to " * (finding.kind == "launch_bound")
+    return f"{subject}: {bound}{duration(finding.cost)}, {finding.share:.0%} of the run"

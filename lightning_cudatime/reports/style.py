@@ -1,0 +1,60 @@
+"""What the page's charts share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from html import escape
+from typing import Any, Final
+
+import plotly.graph_objects as go
+
+from lightning_cudatime.phases import BACKWARD, COMPUTE, FORWARD, NAMES, OPTIMIZER
+from lightning_cudatime.words import printable
+
+INK: Final = "#1f2937"
+ALERT: Final = "#b91c1c"
+REGION: Final = "#a7d8c9"
+
+# The parts that make up an iteration, in its order. Work is blue, and what holds it up is not.
+COLOURS: Final = {
+    "data_time": "#e69f00",
+    "transfer_time": "#d55e00",
+    "augment_time": "#f0e442",
+    "compute_time": "#2f8fc7",
+    "forward_time": "#56b4e9",
+    "backward_time": "#0072b2",
+    "optimizer_time": "#17456b",
+    "sync_time": "#cc79a7",
+    "other_time": "#8a929c",
+    "outside iterations": "#d1d5db",
+}
+
+_STEP_PARTS = {NAMES[FORWARD], NAMES[BACKWARD], NAMES[OPTIMIZER]}
+
+
+def parts_of(times: Mapping[str, float]) -> dict[str, float]:
+    """Those that add up to the iteration. An evaluation step has no parts of its own."""
+    parts = {name: times[name] for name in COLOURS if name in times}
+    if _STEP_PARTS & parts.keys():
+        parts.pop(NAMES[COMPUTE], None)
+    return parts
+
+
+def label(text: str) -> str:
+    """Plotly reads tags in any text that it draws."""
+    return escape(printable(text), quote=False)
+
+
+def figure(**layout: Any) -> go.Figure:
+    axis = {"automargin": True, "gridcolor": "#eceef1", "zeroline": False}
+    return go.Figure(
+        layout={
+            "template": {},
+            "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
+            "margin": {"l": 10, "r": 10, "t": 10, "b": 10},
+            "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
+            "hoverlabel": {"namelength": -1},
+            "xaxis": axis,
+            "yaxis": axis | {"ticklabelstandoff": 6},
+        }
+    ).update_layout(**layout)

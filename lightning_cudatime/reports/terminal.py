@@ -1,0 +1,62 @@
+"""Output for a terminal of 80 columns or a log file, in which users' names stay text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from lightning_cudatime.words import printable
+
+WIDTH = 80
+
+
+class Sheet:
+    """Gathers what is then printed at once."""
+
+    def __init__(self) -> None:
+        self.console = Console(highlight=False)
+        self.console.width = min(self.console.width, WIDTH)
+        self._parts: list[RenderableType] = []
+
+    def add_heading(self, heading: str) -> None:
+        self._parts += ["", self.text(heading, "bold")]
+
+    def add_table(self, title: str, name_width: int, *columns: Column) -> Table:
+        names = Column(self.text(title), width=name_width, no_wrap=True, overflow="crop")
+        table = Table(names, *columns, box=None, padding=(0, 1, 0, 0), pad_edge=False)
+        self._parts += ["", table]
+        return table
+
+    def add_lines(self, lines: Iterable[str], indent: int, style: str = "") -> None:
+        self._parts += [Padding.indent(self.text(line, style), indent) for line in lines]
+
+    def add_paragraph(self, lines: Iterable[str]) -> None:
+        if lines := list(lines):
+            self._parts.append("")
+            self.add_lines(lines, indent=0)
+
+    def print(self, *unwrapped: str) -> None:
+        """`unwrapped` lines come last, and may hold paths that are to be copied."""
+        with self.console.capture() as capture:
+            self.console.print(*self._parts, sep="\n")
+        # One write, so that other ranks' output cannot cut in, and no padding for a log file.
+        lines = [line.rstrip() for line in capture.get().splitlines()] if self._parts else []
+        lines += (self.text(line).plain for line in unwrapped)
+        # Not to the console's own file, which would bypass a live progress bar.
+        print("\n".join(lines), flush=True)
+
+    def name(self, depth: int, name: str, width: int) -> Text:
+        """Long names lose their middle, since hooks and layers differ at the end."""
+        shown, room = self.text(name).plain, max(width - 2 * depth, 6)
+        if len(shown) > room:
+            shown = f"{shown[: room // 3]}..{shown[room // 3 + 2 - room :]}"
+        return Text("  " * depth + shown)
+
+    def text(self, text: str, style: str = "") -> Text:
+        """Neither markup nor terminal codes, and it need not fit the encoding."""
+        encoding = self.console.encoding
+        return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding), style)

@@ -1,0 +1,93 @@
+"""The kept marks as Chrome trace JSON, which Perfetto opens."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import IO, Any
+
+from lightning_cudatime.reports.passes import SIDES, Pass, Side, in_lanes, passes
+from lightning_cudatime.storage.rank_file import RankFile
+from lightning_cudatime.storage.records import MarkedIteration, Marks
+from lightning_cudatime.words import duration
+
+Event = dict[str, Any]
+
+
+def write_trace(ranks: Iterable[RankFile], origin: int, file: IO[str]) -> int:
+    """Holds one rank in memory at a time, and returns the number of iterations.
+
+    Viewers parse times as doubles, so they count from `origin` and not from 1970.
+    """
+    track_ids, iterations, separator = count(1), 0, ""
+    file.write('{"displayTimeUnit":"ms","traceEvents":[')
+    for rank in ranks:
+        kept = [(marks, it) for marks in rank.marks().values() for it in marks.iterations]
+        kept.sort(key=lambda pair: pair[1].start)
+        events = list(_Process(rank, origin, track_ids).events(kept))
+        file.write(separator + json.dumps(events, separators=(",", ":"))[1:-1])
+        iterations, separator = iterations + len(kept), ",\n"
+    file.write("]}\n")
+    return iterations
+
+
+class _Process:
+    """One rank. Its first track shares its number, as a process's main thread does."""
+
+    def __init__(self, rank: RankFile, origin: int, track_ids: Iterator[int]) -> None:
+        self._rank = rank
+        self._offset = rank.header.began - origin
+        self._track_ids = track_ids
+        self._id = 0
+
+    def events(self, kept: list[tuple[Marks, MarkedIteration]]) -> Iterator[Event]:
+        report = self._rank.totals.report
+        for side in SIDES:
+            track = next(self._track_ids)
+            self._id = self._id or track
+            is_stand_in = side == "device" and self._rank.totals.own.clock == "host"
+            yield from self._describe("thread", track, side + " (host clock)" * is_stand_in, track)
+            yield from self._side(side, track, kept)
+        name = f"rank {report.rank} ({report.host}, {report.device})"
+        yield from self._describe("process", self._id, name, report.rank)
+
+    def _side(
+        self, side: Side, track: int, kept: list[tuple[Marks, MarkedIteration]]
+    ) -> Iterator[Event]:
+        regions: list[Pass] = []
+        end = 0
+        for marks, iteration in kept:
+            # The lead is known to some microseconds, and a viewer drops slices that overlap.
+            start = max(self._offset + iteration.start + iteration.lead * (side == "device"), end)
+            placed = [
+                Pass(name, start + since, start + until, is_region, calls)
+                for name, since, until, is_region, calls in passes(marks, iteration, side)
+            ]
+            phases = [it for it in placed if not it.is_region]
+            regions += (it for it in placed if it.is_region)
+            end = max(phase.end for phase in phases)
+            whole = self._slice(track, Pass(f"{marks.stage} iteration", start, end, False, {}))
+            yield whole | {"args": {"step": iteration.step, "iteration": iteration.index}}
+            yield from (self._slice(track, phase) for phase in phases)
+        for lane in in_lanes(regions):
+            track = next(self._track_ids)
+            yield from self._describe("thread", track, f"regions on the {side}", track)
+            yield from (self._slice(track, region) for region in lane)
+
+    def _slice(self, track: int, it: Pass) -> Event:
+        event: Event = {"ph": "X", "pid": self._id, "tid": track, "name": _unicode(it.name)}
+        event["ts"], event["dur"] = it.start / 1e3, (it.end - it.start) / 1e3
+        if it.calls:
+            event["args"] = {_unicode(name): duration(ns / 1e9) for name, ns in it.calls.items()}
+        return event
+
+    def _describe(self, what: str, track: int, name: str, order: int) -> Iterator[Event]:
+        event = {"ph": "M", "pid": self._id, "tid": track}
+        yield event | {"name": f"{what}_name", "args": {"name": _unicode(name)}}
+        yield event | {"name": f"{what}_sort_index", "args": {"sort_index": order}}
+
+
+def _unicode(name: str) -> str:
+    """Half a surrogate pair, as from an undecodable file name, is no text to a viewer."""
+    return name.encode(errors="backslashreplace").decode()

@@ -1,0 +1,78 @@
+"""JSON from outside into typed objects. Each ValueError's message is a cause for people to read."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from typing import Any, TypeVar, get_args
+
+import msgspec
+
+from lightning_cudatime.summary import FORMAT
+
+T = TypeVar("T")
+
+MOST_DEPTH = 32
+_LARGEST_NUMBER = 1e30  # Far enough from the largest float that no sum or square overflows.
+_ESCAPE = re.compile(rb"\\.")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+def parse(data: bytes) -> dict[str, Any]:
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"it is not Unicode text ({error})") from error
+    if _depth(text) > MOST_DEPTH:
+        raise ValueError(f"it is nested deeper than the limit of {MOST_DEPTH} levels")
+    whole, real = partial(_number, int), partial(_number, float)
+    try:
+        document = json.loads(text, parse_int=whole, parse_float=real, parse_constant=real)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"it is damaged, or is not JSON ({error})") from error
+    if not isinstance(document, dict):
+        raise ValueError("it was not written by lightning-cudatime: it holds no JSON object")
+    return document
+
+
+def check_format(document: dict[str, Any]) -> None:
+    """Comes before any look at the other fields, which a newer format may have changed."""
+    version = document.get("format")
+    if type(version) is not int or version < 1:
+        raise ValueError("it was not written by lightning-cudatime: it has no format number")
+    if version > FORMAT:
+        raise ValueError(
+            f"its format {version} is newer than this release's format {FORMAT}; "
+            "upgrade lightning-cudatime"
+        )
+
+
+def convert(document: dict[str, Any], kind: type[T]) -> T:
+    try:
+        return msgspec.convert(document, kind, str_keys=True, dec_hook=_counter)
+    except msgspec.ValidationError as error:
+        raise ValueError(
+            f"it is damaged, or was not written by lightning-cudatime ({error})"
+        ) from error
+
+
+def _counter(kind: Any, value: object) -> Counter[Any]:
+    (key,) = get_args(kind)
+    return Counter(msgspec.convert(value, dict[key, int], str_keys=True))  # type: ignore[valid-type]
+
+
+def _number(kind: Callable[[str], float], text: str) -> float:
+    if not abs(float(text)) <= _LARGEST_NUMBER:
+        raise ValueError(f"it is damaged: {text[:40]} is not a number of at most {_LARGEST_NUMBER}")
+    return kind(text)
+
+
+def _depth(text: str) -> int:
+    """Found without parsing, since the parser recurses."""
+    structure = _ESCAPE.sub(b"", text.encode()).translate(None, _NOT_STRUCTURE)
+    brackets = b"".join(structure.split(b'"')[::2])
+    return max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0)

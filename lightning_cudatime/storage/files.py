@@ -1,0 +1,76 @@
+"""A file or folder to be read, on disk or at a URL."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from posixpath import basename, dirname, join
+from typing import IO, Any
+
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+
+class BadFileError(ValueError):
+    """The message names the file and the cause."""
+
+    def __init__(self, file: object, cause: object) -> None:
+        super().__init__(f"{file}: {cause}")
+
+
+@dataclass(frozen=True)
+class File:
+    system: Any
+    path: str
+
+    @classmethod
+    def at(cls, location: str) -> File:
+        try:
+            file = cls(*url_to_fs(location))
+        except (ImportError, ValueError) as error:  # The URL's protocol is unknown here.
+            raise BadFileError(location, error) from error
+        if not file.system.exists(file.path):
+            raise FileNotFoundError(f"{location}: there is no such file or folder")
+        return file
+
+    def __str__(self) -> str:
+        is_local = isinstance(self.system, LocalFileSystem)
+        return self.path if is_local else str(self.system.unstrip_protocol(self.path))
+
+    def __truediv__(self, name: str) -> File:
+        return File(self.system, join(self.path, name))
+
+    @property
+    def name(self) -> str:
+        return basename(self.path)
+
+    @property
+    def folder(self) -> File:
+        return File(self.system, dirname(self.path))
+
+    def is_folder(self) -> bool:
+        return bool(self.system.isdir(self.path))
+
+    def names(self) -> list[str]:
+        return [basename(path) for path in self.system.ls(self.path, detail=False)]
+
+    def walk(self) -> Iterator[tuple[File, list[str]]]:
+        """Each folder from this one down, with the names of its files."""
+        for path, _, files in self.system.walk(self.path):
+            yield File(self.system, path), files
+
+    def size(self) -> int:
+        return int(self.system.size(self.path))
+
+    def open(self) -> IO[bytes]:
+        stream: IO[bytes] = self.system.open(self.path, "rb")
+        return stream
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        """Puts this file's name to the cause that a ValueError gives."""
+        try:
+            yield
+        except ValueError as error:
+            raise BadFileError(self, error) from error

@@ -1,0 +1,71 @@
+"""A run as its folder has it: finished, still going or killed, and with any ranks' files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from lightning_cudatime.storage.files import BadFileError, File
+from lightning_cudatime.storage.rank_file import RankFile
+from lightning_cudatime.storage.rebuilding import is_outdated, rebuild
+from lightning_cudatime.storage.search import Found, find_run
+from lightning_cudatime.storage.summary_file import checked
+from lightning_cudatime.summary import Summary
+from lightning_cudatime.words import duration, rank_list, rank_ranges
+
+# Shows the progress of a pass over the ranks' files.
+Track = Callable[[Sequence[File]], Iterable[File]]
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    place: File
+    summary: Summary
+    ranks: list[RankFile]
+    choices: list[str]  # Sentences on which run was taken
+
+    def remarks(self) -> list[str]:
+        """What a reader should know that the summary does not say."""
+        return [*self.choices, *self.remarks_on_status(), *self.remarks_on_files()]
+
+    def remarks_on_status(self) -> Iterator[str]:
+        after = duration(self.summary.run["wall"])
+        if self.summary.status == "running":
+            yield f"The run is still going, or was killed. These figures are of its first {after}."
+        elif self.summary.status == "interrupted":
+            yield f"An exception or a signal ended the run after {after}."
+
+    def remarks_on_files(self) -> Iterator[str]:
+        present = [file.rank for file in self.ranks]
+        bounds = zip([-1, *present], [*present, self.summary.world_size], strict=True)
+        if gaps := [range(low + 1, high) for low, high in bounds if high > low + 1]:
+            yield (
+                f"The folder lacks the files of {rank_ranges(gaps)}. Each rank writes its own, on "
+                "its own node."
+            )
+        if self.summary.status == "finished":
+            short = [
+                it.rank for it in self.ranks if it.is_torn or it.totals.own.status == "running"
+            ]
+            if short:
+                yield f"The files of {rank_list(short)} end before the run did."
+
+
+def open_run(location: str, track: Track = iter) -> SavedRun:
+    """Raises OSError, or BadFileError."""
+    found = find_run(location)
+    ranks = [rank for file in track(found.rank_files) if (rank := RankFile.read(file))]
+    return SavedRun(found.place, _current_summary(found, ranks), ranks, found.choices)
+
+
+def _current_summary(found: Found, ranks: Sequence[RankFile]) -> Summary:
+    totals = [rank.totals for rank in ranks]
+    if not (found.summary or ranks):
+        raise BadFileError(found.rank_files[0], "it is empty, or ends before its first figures")
+    try:
+        if found.summary and not is_outdated(found.summary, totals):
+            return found.summary
+        return checked(rebuild(totals, found.summary))
+    except (ArithmeticError, LookupError, ValueError) as error:
+        cause = f"the figures in the ranks' files do not fit together ({error!r})"
+        raise BadFileError(found.place, cause) from error

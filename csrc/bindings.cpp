@@ -34,12 +34,14 @@ py::dict filled_bins(const Statistic& statistic) {
   return bins;
 }
 
-py::list spans_of(const MarkedIteration& iteration) {
-  py::list spans;
+// Five numbers a span, in one list: each save takes thousands, and a tuple each would cost more.
+std::vector<Nanos> spans_of(const MarkedIteration& iteration) {
+  std::vector<Nanos> numbers;
   for (const auto& [column, host, device] : iteration.spans) {
-    spans.append(py::make_tuple(column, host.start, host.end, device.start, device.end));
+    numbers.insert(numbers.end(),
+                   {static_cast<Nanos>(column), host.start, host.end, device.start, device.end});
   }
-  return spans;
+  return numbers;
 }
 
 py::list calls_of(const MarkedIteration& iteration) {
@@ -107,7 +109,6 @@ void bind_digests(py::module_& module) {
       .def_readonly("stalls", &Digest::stalls);
 }
 
-// Spans and calls are plain tuples, since each save takes thousands of them.
 void bind_trails(py::module_& module) {
   py::class_<Block>(module, "Block")
       .def_readonly("first", &Block::first)

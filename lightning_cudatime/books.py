@@ -6,7 +6,7 @@ import socket
 from collections.abc import Sequence
 from functools import cached_property
 from threading import RLock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
@@ -25,9 +25,12 @@ from lightning_cudatime.summary import LoaderStart, Status, Window
 from lightning_cudatime.timing import RankTiming
 from lightning_cudatime.unsteady import Unsteady, find_unsteady
 from lightning_cudatime.windows import TimedStall, timed_stalls, window_of
+from lightning_cudatime.words import as_unicode
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
+
+T = TypeVar("T")
 
 # Rank 0 reports all its host costs, as it has the loggers and the bar. The others keep it short.
 _MOST_REPORTED_COSTS = 4
@@ -95,7 +98,7 @@ class Books:
         counts_flops = any("flops" in report.work.amounts for report in stages.values())
         return RankReport(
             rank=self._trainer.global_rank,
-            host=socket.gethostname(),
+            host=as_unicode(socket.gethostname()),
             device=f"{device}{model}",
             cores=allowed_cores(),
             age=self._recorder.age(),
@@ -213,12 +216,12 @@ class Books:
 
     def _noise(self, warm_ups: dict[SeriesKey, int]) -> dict[str, float]:
         loaders = (self._recorder.steady_blocks(*warm_up) for warm_up in warm_ups.items())
-        return noise_of([[(it.count, self._named(it.sum)) for it in blocks] for blocks in loaders])
+        return self._named(noise_of([[(it.count, it.sum) for it in blocks] for blocks in loaders]))
 
     def _opening(self, key: SeriesKey) -> list[dict[str, int]]:
         if len(self._openings.get(key, ())) < OPENING_ITERATIONS:
             self._openings[key] = list(map(self._named, self._recorder.opening(key)))
         return self._openings[key]
 
-    def _named(self, times: dict[int, int]) -> dict[str, int]:
+    def _named(self, times: dict[int, T]) -> dict[str, T]:
         return {self._column_names[column]: length for column, length in times.items()}

@@ -106,7 +106,8 @@ class CudaIterationTimer(Callback):
         self._close_run(trainer, "interrupted", prints=False)
         self._last_summary = None
         batch_counts = self._batch_counts.setdefault(trainer, BatchCounts())
-        self._runs[trainer] = Run(self, trainer, self._options, batch_counts)
+        method = getattr(stage, "value", stage)  # Lightning passes an enum.
+        self._runs[trainer] = Run(self, trainer, method, self._options, batch_counts)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if run := self._runs.get(trainer):

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
 
-def agree_on_destination(trainer: Trainer, dirpath: str | None) -> tuple[str, str | None]:
+def agree_on_destination(
+    trainer: Trainer, method: str, dirpath: str | None
+) -> tuple[str, str | None]:
     """The run's id and folder. It is one broadcast, so every rank must call it.
 
     Only rank 0's logger knows its directory. A `dirpath` is each rank's own, and may differ.
@@ -23,7 +25,7 @@ def agree_on_destination(trainer: Trainer, dirpath: str | None) -> tuple[str, st
         directory = Fuse("finding the logger's directory", rank).run(
             probes.logger_directory, trainer
         )
-    own = new_run_id(trainer.state.fn.value), directory  # type: ignore[union-attr]
+    own = new_run_id(method), directory
     agreed = Fuse("agreeing on the run folder", rank).run(trainer.strategy.broadcast, own)
     run_id, directory = agreed or own
     return run_id, dirpath or (directory and f"{directory}/cudatime/{run_id}")

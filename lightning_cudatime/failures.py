@@ -72,6 +72,8 @@ class Fuse:
         return protected
 
     def _blow(self, error: Exception) -> None:
+        if self.blown:  # By another thread, in the same moment
+            return
         self.blown = True
         _warn_of_failure(self._part, self._rank, "is off for the rest of this run", error)
 

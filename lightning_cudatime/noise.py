@@ -5,41 +5,45 @@ Neighbouring iterations are not independent, so the samples are the means of a f
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from math import sqrt
 
-Block = tuple[int, Mapping[str, int]]  # A count of consecutive iterations, and their sums
+Block = tuple[int, Mapping[int, int]]  # A count of consecutive iterations, and their sums by column
 
 # Student's t at 97.5%, by the number of batches.
 _T = {2: 12.71, 3: 4.30, 4: 3.18, 5: 2.78, 6: 2.57, 7: 2.45, 8: 2.36, 9: 2.31, 10: 2.26}
+_MOST_BATCHES = max(_T)
 
 
-def noise_of(loaders: Sequence[Sequence[Block]]) -> dict[str, float]:
-    """In nanoseconds, by phase and region. Empty unless a loader has two blocks."""
+def noise_of(loaders: Sequence[Sequence[Block]]) -> dict[int, float]:
+    """In nanoseconds, by column. Empty unless a loader has two blocks."""
     iterations = sum(count for blocks in loaders for count, _ in blocks)
-    squares: dict[str, float] = defaultdict(float)
+    squares: dict[int, float] = defaultdict(float)
     for blocks in loaders:
-        if len(batches := _batched(blocks)) > 1:
-            for name in dict.fromkeys(name for _, sums in batches for name in sums):
-                squares[name] += _noise_of_sum(batches, name) ** 2
-    return {name: sqrt(square) / iterations for name, square in squares.items()}
+        counts, columns = _batched(blocks)
+        if len(counts) > 1:
+            for column, sums in columns.items():
+                squares[column] += _noise_of_total(counts, sums) ** 2
+    return {column: sqrt(square) / iterations for column, square in squares.items()}
 
 
-def _batched(blocks: Sequence[Block]) -> list[Block]:
+def _batched(blocks: Sequence[Block]) -> tuple[dict[int, int], dict[int, list[int]]]:
+    """The count in each batch that has any, and each column's sums by batch."""
     total, before = sum(count for count, _ in blocks), 0
-    counts: Counter[int] = Counter()
-    sums: dict[int, Counter[str]] = defaultdict(Counter)
-    for count, of_block in blocks:
-        batch = int((before + count / 2) * max(_T) / total)
+    counts: dict[int, int] = defaultdict(int)
+    columns: dict[int, list[int]] = defaultdict(lambda: [0] * _MOST_BATCHES)
+    for count, sums in blocks:
+        batch = int((before + count / 2) * _MOST_BATCHES / total)
         counts[batch] += count
-        sums[batch].update(of_block)
+        for column, length in sums.items():
+            columns[column][batch] += length
         before += count
-    return [(count, sums[batch]) for batch, count in counts.items()]
+    return counts, columns
 
 
-def _noise_of_sum(batches: Sequence[Block], name: str) -> float:
-    total = sum(count for count, _ in batches)
-    mean = sum(sums.get(name, 0) for _, sums in batches) / total
-    spread = sum(count * (sums.get(name, 0) / count - mean) ** 2 for count, sums in batches)
-    return _T[len(batches)] * sqrt(total * spread / (len(batches) - 1))
+def _noise_of_total(counts: Mapping[int, int], sums: Sequence[int]) -> float:
+    total = sum(counts.values())
+    mean = sum(sums) / total
+    spread = sum(count * (sums[batch] / count - mean) ** 2 for batch, count in counts.items())
+    return _T[len(counts)] * sqrt(total * spread / (len(counts) - 1))

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from functools import lru_cache, partial
 from importlib import import_module
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -307,10 +308,14 @@ def workers_are_ahead(trainer: Trainer) -> bool | None:
 def validation_schedule(trainer: Trainer) -> dict[str, int | float | str | None]:
     names = ("val_check_interval", "check_val_every_n_epoch", "limit_val_batches")
     values = {name: getattr(trainer, name, None) for name in names}
-    return {
-        name: value if isinstance(value, int | float | None) else str(value)
-        for name, value in values.items()
-    }
+    return {name: _plain(value) for name, value in values.items()}
+
+
+def _plain(value: object) -> int | float | str | None:
+    """Also of NumPy's numbers, and of a bool, which a file's reader takes for no number."""
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return None if value is None else str(value)
 
 
 def validates_by_the_clock(trainer: Trainer) -> bool:

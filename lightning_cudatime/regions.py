@@ -16,6 +16,7 @@ from lightning_cudatime import probes
 from lightning_cudatime._core import Recorder
 from lightning_cudatime.failures import Fuse, warn
 from lightning_cudatime.phases import MOST_REGIONS, NAMES, REGION_PREFIX
+from lightning_cudatime.words import as_unicode
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -122,5 +123,5 @@ class Regions:
             self.warn_of_limit(name)
             return None
         self._columns[name] = len(self.column_names)
-        self.column_names.append(REGION_PREFIX + name)
+        self.column_names.append(REGION_PREFIX + as_unicode(name))
         return self._columns[name]

@@ -29,14 +29,19 @@ class Reporter:
     """An errand gets a snapshot of the books, which the training thread has taken."""
 
     def __init__(
-        self, trainer: Trainer, options: Options, books: Books, saver: Saver | None
+        self,
+        trainer: Trainer,
+        options: Options,
+        books: Books,
+        saver: Saver | None,
+        summary_fuse: Fuse,
     ) -> None:
         self._trainer = trainer
         self._saver = saver
         self._books = books
         self._rank = rank = trainer.global_rank
         self._prints = options.print_summary and rank == 0
-        self._summary_fuse = Fuse("the summary", rank)
+        self._summary_fuse = summary_fuse
         self._diagnosis_fuse = Fuse("the diagnosis", rank)
         self._printing_fuse = Fuse("printing the summary", rank)
         self._mail_fuse = Fuse("the exchange of rows between epochs' ends", rank)

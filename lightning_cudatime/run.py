@@ -31,7 +31,12 @@ class Run:
     """Each part has its own fuse, so a rank whose timing has failed still joins the reduction."""
 
     def __init__(
-        self, callback: object, trainer: Trainer, options: Options, batch_counts: BatchCounts
+        self,
+        callback: object,
+        trainer: Trainer,
+        method: str,
+        options: Options,
+        batch_counts: BatchCounts,
     ) -> None:
         self._trainer = trainer
         self._options = options
@@ -40,10 +45,11 @@ class Run:
         self._statistics_fuse = Fuse("keeping statistics", rank)
         self._reduction_fuse = Fuse("the reduction over ranks", rank)
         self._logging_fuse = Fuse("logging", rank)
+        self._summary_fuse = Fuse("the summary", rank)
         self._rounds_fuse = Fuse("keeping the summary current", rank)
         self._warned_of_own_figures = False
 
-        run_id, dirpath = agree_on_destination(trainer, options.dirpath)
+        run_id, dirpath = agree_on_destination(trainer, method, options.dirpath)
         timebase = self._timing_fuse.run(clocks.open_timebase, device)
         if timebase and not timebase.is_cuda and trainer.is_global_zero:
             clocks.announce_host_clock(device, logging.getLogger(package_of(trainer).__name__))
@@ -60,7 +66,7 @@ class Run:
         self._rank_wait = self._timing.host_calls.watch(Payer("wait", "meeting other ranks"))
         saving_fuse = Fuse("saving the run", rank)
         saver = saving_fuse.run(self._start_saver, run_id, dirpath) if dirpath else None
-        self._reporter = Reporter(trainer, options, self._books, saver)
+        self._reporter = Reporter(trainer, options, self._books, saver, self._summary_fuse)
         self._rounds = Rounds(rank, trainer.world_size, self._prepare_errand)
         self._finish_timed_batch = self._timing_fuse.protect(self._timing.finish_batch)
         self._timing_fuse.run(self._timing.attach)
@@ -119,14 +125,15 @@ class Run:
         return self._reporter.summary()
 
     def _start_saver(self, run_id: str, dirpath: str) -> Saver:
-        rank, folder, host_calls = (
-            self._trainer.global_rank,
-            RunFolder(dirpath),
-            self._timing.host_calls,
-        )
-        columns = self._regions.column_names
-        journal = Journal(folder, self._recorder, run_id, rank, columns, lambda: host_calls.payers)
-        return Saver(folder, lambda: journal.save(self._books.own_totals()), rank)
+        rank, folder = self._trainer.global_rank, RunFolder(dirpath)
+        columns, calls = self._regions.column_names, self._timing.host_calls
+        journal = Journal(folder, self._recorder, run_id, rank, columns, lambda: calls.payers)
+
+        def save_own_file() -> None:
+            if totals := self._summary_fuse.run(self._books.own_totals):
+                journal.save(totals)
+
+        return Saver(folder, save_own_file, rank)
 
     def _collect(self) -> None:
         self._statistics_fuse.run(self._books.collect)

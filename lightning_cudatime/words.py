@@ -28,6 +28,11 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
+def as_unicode(name: str) -> str:
+    """Spells out the bytes of an undecodable file or host name, which no file could store."""
+    return name.encode(errors="backslashreplace").decode()
+
+
 def rank_list(ranks: Sequence[int]) -> str:
     """They must be in order."""
     runs = ([it for _, it in run] for _, run in groupby(enumerate(ranks), lambda it: it[1] - it[0]))

@@ -6,12 +6,20 @@ from collections import Counter
 from collections.abc import Sequence
 from math import ceil, log10
 
-import plotly.graph_objects as go
-
 from lightning_cudatime._core import BIN_GROWTH
 from lightning_cudatime.phases import SECONDS_PER_NANOSECOND, WHOLE
 from lightning_cudatime.reports import outline
-from lightning_cudatime.reports.style import COLOURS, INK, figure, label, parts_of
+from lightning_cudatime.reports.style import (
+    COLOURS,
+    INK,
+    Chart,
+    Trace,
+    chart,
+    label,
+    lying_bars,
+    parts_of,
+    titled,
+)
 from lightning_cudatime.storage.rank_file import RankFile
 from lightning_cudatime.summary import Summary
 from lightning_cudatime.words import counted, duration
@@ -23,7 +31,7 @@ _LEAST_FULL_COLOUR = 0.1
 _MOST_BARS = 60
 
 
-def where_the_run_went(summary: Summary) -> go.Figure:
+def where_the_run_went(summary: Summary) -> Chart:
     wall, parts = summary.run["wall"], outline.run_parts(summary)
     stages = outline.measured_stages(summary)
     rows = {name: f"{name}  {duration(seconds)}" for name, seconds in parts.items()}
@@ -37,26 +45,25 @@ def where_the_run_went(summary: Summary) -> go.Figure:
             part = seconds * outline.share(mean, sum(pieces.values()))
             bars.setdefault(piece, {})[rows[name]] = part
 
-    chart = figure(height=90 + 34 * len(parts), barmode="stack", legend_traceorder="normal")
+    traces = []
     for piece in (piece for piece in COLOURS if piece in bars):
         shares = [outline.share(seconds, wall) for seconds in bars[piece].values()]
-        chart.add_bar(
-            name=piece,
-            orientation="h",
-            y=list(bars[piece]),
-            x=shares,
-            text=[f"{share:.0%}" * (share >= 0.03) for share in shares],
-            textposition="inside",
-            insidetextanchor="middle",
-            hovertext=[f"{piece}: {duration(seconds)}" for seconds in bars[piece].values()],
-            hoverinfo="text",
-            marker_color=COLOURS[piece],
+        traces.append(
+            lying_bars(
+                name=piece,
+                y=list(bars[piece]),
+                x=shares,
+                text=[f"{share:.0%}" * (share >= 0.03) for share in shares],
+                hovertext=[f"{piece}: {duration(seconds)}" for seconds in bars[piece].values()],
+                marker={"color": COLOURS[piece]},
+            )
         )
-    chart.update_xaxes(tickformat=".0%", rangemode="tozero")
-    return chart.update_yaxes(categoryorder="array", categoryarray=list(rows.values())[::-1])
+    x = {"tickformat": ".0%", "rangemode": "tozero"}
+    y = {"categoryorder": "array", "categoryarray": list(rows.values())[::-1]}
+    return chart(traces, x, y, height=90 + 30 * len(parts), barmode="stack")
 
 
-def ranks_against_phases(summary: Summary, stage: str) -> go.Figure | None:
+def ranks_against_phases(summary: Summary, stage: str) -> Chart | None:
     """Colour is a rank's time beyond the fastest rank's, or the longest phase would hide all."""
     rows = [row for row in summary.ranks if stage in row.stages]
     times = [parts_of(row.stages[stage].device_clock) for row in rows]
@@ -79,27 +86,29 @@ def ranks_against_phases(summary: Summary, stage: str) -> go.Figure | None:
             ]
         )
     whole = 1e3 * summary.stages[stage].phases[WHOLE].mean
-    chart = figure(height=80 + 30 * len(phases)).add_heatmap(
-        x=[str(rows[group[0]].rank) for group in groups],
-        y=phases,
-        z=excess,
-        zmin=0,
-        zmax=max(*map(max, excess), _LEAST_FULL_COLOUR * whole),
-        text=figures,
-        texttemplate="%{text}" * (len(rows) <= _MOST_RANKS_WITH_FIGURES),
-        hovertext=hovers,
-        hoverinfo="text",
-        colorscale=[[0, "#f3f4f6"], [0.5, "#f6a667"], [1, "#c2410c"]],
-        colorbar={"title": "ms" if len(rows) == 1 else "ms more", "thickness": 12},
-        xgap=1,
-        ygap=1,
-    )
+    heat_map = {
+        "type": "heatmap",
+        "x": [str(rows[group[0]].rank) for group in groups],
+        "y": phases,
+        "z": excess,
+        "zmin": 0,
+        "zmax": max(*map(max, excess), _LEAST_FULL_COLOUR * whole),
+        "text": figures,
+        "texttemplate": "%{text}" * (len(rows) <= _MOST_RANKS_WITH_FIGURES),
+        "hovertext": hovers,
+        "hoverinfo": "text",
+        "colorscale": [[0, "#f3f4f6"], [0.5, "#f6a667"], [1, "#c2410c"]],
+        "colorbar": titled("ms" if len(rows) == 1 else "ms more", thickness=12),
+        "xgap": 1,
+        "ygap": 1,
+    }
     title = "rank" if width == 1 else f"rank (each column shows the slowest of {width})"
-    chart.update_xaxes(title=title, type="category", nticks=17, showgrid=False)
-    return chart.update_yaxes(autorange="reversed", showgrid=False)
+    x = titled(title, type="category", nticks=17, showgrid=False)
+    y = {"autorange": "reversed", "showgrid": False}
+    return chart([heat_map], x, y, height=70 + 28 * len(phases))
 
 
-def iteration_times(summary: Summary, stage: str, ranks: Sequence[RankFile]) -> go.Figure | None:
+def iteration_times(summary: Summary, stage: str, ranks: Sequence[RankFile]) -> Chart | None:
     """Both axes are logarithmic, so that one stall shows beside a million usual iterations."""
     bins: Counter[int] = Counter()
     for rank in ranks:
@@ -116,34 +125,46 @@ def iteration_times(summary: Summary, stage: str, ranks: Sequence[RankFile]) -> 
         return BIN_GROWTH ** (index - 1) * SECONDS_PER_NANOSECOND
 
     step = log10(BIN_GROWTH)
-    chart = figure(height=260, showlegend=False).add_bar(
-        x=[log10(edge(index)) + step * width / 2 for index in counts],
-        y=list(counts.values()),
-        width=0.9 * step * width,
-        hovertext=[
+    bars = {
+        "type": "bar",
+        "x": [log10(edge(index)) + step * width / 2 for index in counts],
+        "y": list(counts.values()),
+        "width": 0.9 * step * width,
+        "hovertext": [
             f"{counted(count, 'iteration')} of {duration(edge(index))} to "
             f"{duration(edge(index + width))}"
             for index, count in counts.items()
         ],
-        hoverinfo="text",
-        marker_color=COLOURS["forward_time"],
-    )
+        "hoverinfo": "text",
+        "marker": {"color": COLOURS["forward_time"]},
+    }
     times = summary.stages[stage].phases[WHOLE]
-    for name, seconds, side in (("p50", times.p50, "left"), ("p99", times.p99, "right")):
-        if seconds > 0:
-            chart.add_vline(
-                log10(seconds),
-                line={"color": INK, "dash": "dot", "width": 1},
-                annotation_text=f"{name} {duration(seconds)}",
-                annotation_position=f"top {side}",
-            )
+    lines = [
+        _line_at(seconds, name, anchor)
+        for name, seconds, anchor in (("p50", times.p50, "right"), ("p99", times.p99, "left"))
+        if seconds > 0
+    ]
     low, high = log10(edge(min(bins))) - 0.15, log10(edge(max(bins) + 1)) + 0.15
     ticks = _round_times(low, high)
-    chart.update_xaxes(
-        range=[low, high], tickvals=list(map(log10, ticks)), ticktext=list(map(duration, ticks))
-    )
+    x = {
+        "range": [low, high],
+        "tickvals": [*map(log10, ticks)],
+        "ticktext": [*map(duration, ticks)],
+    }
     headroom = [-0.3, 1.2 * log10(max(counts.values())) + 0.3]
-    return chart.update_yaxes(title="iterations", type="log", dtick=1, range=headroom)
+    y = titled("iterations", type="log", dtick=1, range=headroom)
+    return chart([bars], x, y, height=240, shapes=lines)
+
+
+def _line_at(seconds: float, name: str, anchor: str) -> Trace:
+    place = {"x0": log10(seconds), "x1": log10(seconds), "y0": 0, "y1": 1, "yref": "paper"}
+    text = {"text": f"{name} {duration(seconds)}", "textposition": "end", "textangle": 0}
+    return {
+        "type": "line",
+        **place,
+        "line": {"color": INK, "dash": "dot", "width": 1},
+        "label": text | {"xanchor": anchor, "yanchor": "top", "padding": 4},
+    }
 
 
 def _round_times(low: float, high: float) -> list[float]:

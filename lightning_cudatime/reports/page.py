@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
 
-import plotly.graph_objects as go
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
 from lightning_cudatime.phases import NAMES, REGION_PREFIX, SYNC, WHOLE
 from lightning_cudatime.reports import charts, outline, rank_charts
+from lightning_cudatime.reports.style import Chart
 from lightning_cudatime.storage.rank_file import RankFile
 from lightning_cudatime.storage.saved_run import SavedRun
 from lightning_cudatime.summary import Distribution, StageSummary
@@ -26,11 +25,11 @@ class Section:
     title: str
     caption: str
     # By the label under which each is chosen. There is none if the ranks' files are missing.
-    charts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    charts: dict[str, Chart] = field(default_factory=dict)
 
-    def add(self, label: str, chart: go.Figure | None) -> Section:
+    def add(self, label: str, chart: Chart | None) -> Section:
         if chart is not None:
-            self.charts[label] = chart.to_plotly_json()
+            self.charts[label] = chart
         return self
 
 
@@ -63,15 +62,15 @@ def _sections(run: SavedRun, stages: Sequence[str]) -> Iterator[Section]:
     if not stages:
         return
 
-    over_time = Section("Phases over time", "Triangles mark stalls. Drag to zoom.")
+    over_time = Section("Phases over time", "Triangles mark the longest stalls. Drag to zoom.")
     by_rank = "Colour shows how much longer than on the fastest rank." * (len(summary.ranks) > 1)
     ranks = Section("Ranks against phases", f"Each rank's mean iteration. {by_rank}")
     spread = Section("Iteration times", "All iterations in the ranks' files, with the warm-up.")
     typical = Section(
         "One typical iteration",
-        "The median of the latest. The device's row starts later by the host's lead."
+        "The device's row starts later by the host's lead."
         if summary.clock == "cuda"
-        else "The median of the latest. This run had no GPU clock, so both rows are the host's.",
+        else "This run had no GPU clock, so both rows are the host's.",
     )
     files = [(file, file.blocks(), file.marks()) for file in _telling_ranks(run, stages[0])]
     for stage in stages:

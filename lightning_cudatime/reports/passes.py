@@ -27,8 +27,9 @@ def passes(marks: Marks, iteration: MarkedIteration, side: Side) -> Iterator[Pas
     calls: dict[int, dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for payer, column, length in iteration.calls if side == "host" else ():
         calls[column][marks.payers[payer]] += length
-    last = {span.column: span for span in iteration.spans}
-    for span in iteration.spans:
+    spans = list(iteration.each_span())
+    last = {span.column: span for span in spans}
+    for span in spans:
         name = marks.columns[span.column]
         start, end = span[1:3] if side == "host" else span[3:5]
         its_calls = calls.get(span.column, {}) if span is last[span.column] else {}

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from html import escape
 from typing import Any, Final
 
-import plotly.graph_objects as go
-
 from lightning_cudatime.phases import BACKWARD, COMPUTE, FORWARD, NAMES, OPTIMIZER
 from lightning_cudatime.words import printable
+
+# Plotly's figures as plain data. Its own classes take seconds to check the long lists.
+Chart = dict[str, Any]
+Trace = dict[str, Any]
 
 INK: Final = "#1f2937"
 ALERT: Final = "#b91c1c"
@@ -45,16 +47,24 @@ def label(text: str) -> str:
     return escape(printable(text), quote=False)
 
 
-def figure(**layout: Any) -> go.Figure:
+def chart(traces: list[Trace], x: Trace, y: Trace, **layout: Any) -> Chart:
     axis = {"automargin": True, "gridcolor": "#eceef1", "zeroline": False}
-    return go.Figure(
-        layout={
-            "template": {},
-            "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
-            "margin": {"l": 10, "r": 10, "t": 10, "b": 10},
-            "legend": {"orientation": "h", "x": 0, "y": 1.02, "yanchor": "bottom"},
-            "hoverlabel": {"namelength": -1},
-            "xaxis": axis,
-            "yaxis": axis | {"ticklabelstandoff": 6},
-        }
-    ).update_layout(**layout)
+    shared = {
+        "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
+        "margin": {"l": 10, "r": 10, "t": 10, "b": 10},
+        "legend": {"orientation": "h", "y": 1.02, "yanchor": "bottom", "traceorder": "normal"},
+        "hoverlabel": {"namelength": -1},
+        "xaxis": axis | x,
+        "yaxis": axis | {"ticklabelstandoff": 6} | y,
+    }
+    return {"data": traces, "layout": shared | layout}
+
+
+def titled(text: str, **axis: Any) -> Trace:
+    return {"title": {"text": text}, **axis}
+
+
+def lying_bars(**trace: Any) -> Trace:
+    """With `text` inside them, and `hovertext` on pointing."""
+    text = {"textposition": "inside", "insidetextanchor": "middle", "hoverinfo": "text"}
+    return {"type": "bar", "orientation": "h", **text, **trace}

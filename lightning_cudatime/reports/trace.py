@@ -76,18 +76,13 @@ class _Process:
             yield from (self._slice(track, region) for region in lane)
 
     def _slice(self, track: int, it: Pass) -> Event:
-        event: Event = {"ph": "X", "pid": self._id, "tid": track, "name": _unicode(it.name)}
+        event: Event = {"ph": "X", "pid": self._id, "tid": track, "name": it.name}
         event["ts"], event["dur"] = it.start / 1e3, (it.end - it.start) / 1e3
         if it.calls:
-            event["args"] = {_unicode(name): duration(ns / 1e9) for name, ns in it.calls.items()}
+            event["args"] = {name: duration(ns / 1e9) for name, ns in it.calls.items()}
         return event
 
     def _describe(self, what: str, track: int, name: str, order: int) -> Iterator[Event]:
         event = {"ph": "M", "pid": self._id, "tid": track}
-        yield event | {"name": f"{what}_name", "args": {"name": _unicode(name)}}
+        yield event | {"name": f"{what}_name", "args": {"name": name}}
         yield event | {"name": f"{what}_sort_index", "args": {"sort_index": order}}
-
-
-def _unicode(name: str) -> str:
-    """Half a surrogate pair, as from an undecodable file name, is no text to a viewer."""
-    return name.encode(errors="backslashreplace").decode()

@@ -17,7 +17,8 @@ from lightning_cudatime.summary import FORMAT
 T = TypeVar("T")
 
 MOST_DEPTH = 32
-_LARGEST_NUMBER = 1e30  # Far enough from the largest float that no sum or square overflows.
+_MOST_DIGITS = 30  # Far enough from the largest float that no sum or square overflows.
+_TO_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
 _ESCAPE = re.compile(rb"\\.")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 
@@ -27,9 +28,12 @@ def parse(data: bytes) -> dict[str, Any]:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise ValueError(f"it is not Unicode text ({error})") from error
-    if _depth(text) > MOST_DEPTH:
+    utf8 = text.encode()
+    if _depth(utf8) > MOST_DEPTH:
         raise ValueError(f"it is nested deeper than the limit of {MOST_DEPTH} levels")
-    whole, real = partial(_number, int), partial(_number, float)
+    real = partial(_number, float)
+    # Checking each whole number would take longer than all the rest.
+    whole = partial(_number, int) if b"0" * _MOST_DIGITS in utf8.translate(_TO_ZEROS) else int
     try:
         document = json.loads(text, parse_int=whole, parse_float=real, parse_constant=real)
     except json.JSONDecodeError as error:
@@ -66,13 +70,13 @@ def _counter(kind: Any, value: object) -> Counter[Any]:
 
 
 def _number(kind: Callable[[str], float], text: str) -> float:
-    if not abs(float(text)) <= _LARGEST_NUMBER:
-        raise ValueError(f"it is damaged: {text[:40]} is not a number of at most {_LARGEST_NUMBER}")
+    if not abs(float(text)) < 10**_MOST_DIGITS:
+        raise ValueError(f"it is damaged: {text[:40]} is not a number below 1e{_MOST_DIGITS}")
     return kind(text)
 
 
-def _depth(text: str) -> int:
+def _depth(utf8: bytes) -> int:
     """Found without parsing, since the parser recurses."""
-    structure = _ESCAPE.sub(b"", text.encode()).translate(None, _NOT_STRUCTURE)
+    structure = _ESCAPE.sub(b"", utf8).translate(None, _NOT_STRUCTURE)
     brackets = b"".join(structure.split(b'"')[::2])
     return max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0)

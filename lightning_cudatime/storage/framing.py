@@ -6,11 +6,12 @@ So each has a checksum, a file that was cut short is told from a damaged one, an
 from __future__ import annotations
 
 import gzip
-import json
 import re
 import zlib
 from collections.abc import Iterator
 from typing import IO
+
+import msgspec
 
 from lightning_cudatime.storage.records import Record
 
@@ -23,9 +24,8 @@ _KIND = re.compile(rb'\{"kind":"(\w+)"')
 
 
 def frame(record: Record) -> bytes:
-    fields = {"kind": record.KIND, **vars(record)}
-    line = json.dumps(fields, default=vars, separators=(",", ":"), check_circular=False)
-    return gzip.compress(f"{line}\n".encode(), compresslevel=1, mtime=0)
+    line = msgspec.json.encode({"kind": record.KIND, **vars(record)})
+    return gzip.compress(line + b"\n", compresslevel=1, mtime=0)
 
 
 def unframe(file: IO[bytes]) -> Iterator[tuple[str, bytes]]:

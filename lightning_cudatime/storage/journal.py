@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from time import time_ns
-from typing import Any, cast
+from typing import cast
 
 from lightning_cudatime import _core
 from lightning_cudatime.phases import Stage
@@ -83,11 +83,9 @@ class Journal:
         )
 
     def _marks(self, stage: Stage, news: _core.TrailPart) -> Marks:
-        # The core's plain tuples are written just as spans and calls would be.
-        native: Sequence[Any] = news.iterations
         iterations = [
             MarkedIteration(it.index, it.step, it.start, it.lead, it.spans, it.calls)
-            for it in native
+            for it in news.iterations
         ]
         payers = [payer.name for payer in self._payers()]
         return Marks(stage, list(self._column_names), payers, news.kept, iterations)

@@ -11,7 +11,7 @@ from lightning_cudatime.phases import NAMES
 from lightning_cudatime.storage import documents, names
 from lightning_cudatime.storage.files import File
 from lightning_cudatime.storage.framing import unframe
-from lightning_cudatime.storage.records import Blocks, Header, Marks, Record, Totals
+from lightning_cudatime.storage.records import Blocks, Header, Marks, Record, Span, Totals
 
 R = TypeVar("R", bound=Record)
 
@@ -105,11 +105,13 @@ def _decode(line: bytes, kind: type[R]) -> R:
 
 
 def _check_marks(marks: Marks) -> None:
-    columns, payers = range(len(marks.columns)), range(len(marks.payers))
+    columns, payers = set(range(len(marks.columns))), set(range(len(marks.payers)))
+    phases = {column for column in columns if marks.columns[column] in NAMES}
     for iteration in marks.iterations:
-        if not (
-            all(span.column in columns for span in iteration.spans)
-            and all(call.payer in payers for call in iteration.calls)
-            and any(marks.columns[span.column] in NAMES for span in iteration.spans)
+        its_columns = set(iteration.spans[:: len(Span._fields)])
+        if (
+            len(iteration.spans) % len(Span._fields)
+            or not (its_columns <= columns and its_columns & phases)
+            or not {payer for payer, _, _ in iteration.calls} <= payers
         ):
             raise ValueError(f"it is damaged: iteration {iteration.index} has unknown marks")

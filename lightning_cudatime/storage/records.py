@@ -4,6 +4,7 @@ they name, are the stored format."""
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -73,20 +74,17 @@ class Span(NamedTuple):
     device_end: int
 
 
-class Call(NamedTuple):
-    payer: int
-    column: int
-    length: int
-
-
 @dataclass(frozen=True)
 class MarkedIteration:
     index: int
     step: int
     start: int  # On the host
     lead: int  # How much later the device started it
-    spans: list[Span]
-    calls: list[Call]
+    spans: list[int]  # The fields of one after another
+    calls: list[tuple[int, int, int]]  # A payer, a column and a length
+
+    def each_span(self) -> Iterator[Span]:
+        return map(Span, *[iter(self.spans)] * len(Span._fields))
 
 
 @dataclass(frozen=True)

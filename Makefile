@@ -8,7 +8,7 @@ BIN := $(VENV)/bin
 CPP := $(wildcard csrc/* tests/simulated_driver/*.cpp)
 GPUS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())")
 
-.PHONY: demo test lint format benchmark scoreboard
+.PHONY: demo test lint format benchmark scoreboard scale picture
 
 demo: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
@@ -32,6 +32,12 @@ benchmark: $(VENV)/.installed
 
 scoreboard: $(VENV)/.installed
 	$(BIN)/python benchmarks/diagnosis.py
+
+scale: $(VENV)/.installed
+	$(BIN)/python benchmarks/scale.py
+
+picture: $(VENV)/.test-tools
+	PYTHONPATH=examples $(BIN)/python docs/picture.py
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)

@@ -171,10 +171,14 @@ def batch_of(size: int, *shape: int, pinned: bool) -> dict[str, torch.Tensor]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=60, help="of the MLP; ResNet-50 gets a fifth")
+    parser.add_argument(
+        "--steps", type=int, default=200, help="in a round; 10000 span several saves"
+    )
     parser.add_argument("--progress-bar", action="store_true", help="leave Lightning's bar on")
     arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error(f"--rounds must be at least 1, not {arguments.rounds}")
+    for name in ("rounds", "steps"):
+        if (count := getattr(arguments, name)) < 1:
+            parser.error(f"--{name} must be at least 1, not {count}")
 
     for package in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch"):
         logging.getLogger(package).setLevel(logging.ERROR)
@@ -187,7 +191,7 @@ def main() -> None:
 
     time_marks(device)
     mlp = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
-    job = Job("Tiny MLP", mlp, batch_of(16, 32, pinned=on_gpu), 200, arguments.rounds)
+    job = Job("Tiny MLP", mlp, batch_of(16, 32, pinned=on_gpu), arguments.steps, arguments.rounds)
     compare(job, device, arguments.progress_bar)
 
     if not on_gpu or not find_spec("torchvision"):

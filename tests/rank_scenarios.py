@@ -54,6 +54,23 @@ def speeds_differ(world):
 
 
 @scenario
+def nodes_have_own_disks(world):
+    trainer = ddp_trainer(CudaIterationTimer(dirpath=f"disk {RANK}"))
+    trainer.fit(Model(10 + RANK), Loader(4))
+    return trainer
+
+
+@scenario
+def only_rank_0_knows_the_directory(world):
+    class Lazy(MemoryLogger):
+        save_dir = None if RANK else "lazy"
+
+    trainer = ddp_trainer(logger=Lazy())
+    trainer.fit(Model(), Loader(2))
+    return trainer
+
+
+@scenario
 def counts_differ(world):
     trainer = ddp_trainer()
     trainer.validate(Model(eval_ms=10), Loader(3 + RANK))

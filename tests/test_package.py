@@ -46,7 +46,8 @@ def test_wheel_built_from_the_sdist(source):
     (wheel,) = Path("dist").glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
-    assert {"lightning_cudatime/py.typed", "lightning_cudatime/_core.pyi"} <= names
+    data = ("py.typed", "_core.pyi", "reports/page.html")
+    assert {f"lightning_cudatime/{name}" for name in data} <= names
     run(*PIP_INSTALL, wheel)
     assert_installed_copy_trains()
 

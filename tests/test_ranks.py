@@ -3,7 +3,6 @@
 import json
 import socket
 import statistics
-from pathlib import Path
 
 import pytest
 from pytorch_lightning.demos.boring_classes import BoringModel
@@ -11,7 +10,7 @@ from pytorch_lightning.loops import _TrainingEpochLoop
 
 import rank_scenarios
 from jobs import make_trainer, ms
-from lightning_cudatime import CudaIterationTimer
+from lightning_cudatime import CudaIterationTimer, load
 from torchrun import outcomes_of
 
 
@@ -27,6 +26,19 @@ def job(request, driver_library, tmp_path_factory):
     nodes, per_node = request.param
     folder = tmp_path_factory.mktemp("ranks")
     return outcomes_of(rank_scenarios, driver_library, folder, nodes, per_node)
+
+
+def test_rank_0s_folder_has_the_summary_of_all_ranks(job):
+    outcome = job["nodes_have_own_disks"]
+    first, second = (load(outcome.folder / f"disk {rank}") for rank in (0, 1))
+    assert first.to_dict() == outcome.summary
+    assert (first.stages["train"].iterations, first.series["rank"]) == (4 * outcome.size, [0] * 4)
+    assert (second.id, second.series["iter_time"]) == (first.id, [ms(11)] * 4)
+
+
+def test_ranks_agree_on_the_default_folder(job):
+    outcome = job["only_rank_0_knows_the_directory"]
+    assert load(outcome.folder / "lazy").series["rank"] == sorted([*range(outcome.size)] * 2)
 
 
 def test_each_reduction_covers_all_ranks(job):
@@ -219,6 +231,6 @@ def test_ddp_spawn():
     trainer.fit(BoringModel())
     assert trainer.callback_metrics["train/iterations"] == 6
     assert trainer.callback_metrics["train/compute_time_sum"] > 0
-    assert json.loads(Path("run/summary.json").read_text())["stages"]["train"]["iterations"] == 6
+    assert load("run").stages["train"].iterations == sum(load("run").series["iterations"]) == 6
     with pytest.raises(RuntimeError, match=r"ddp_spawn, use lightning_cudatime\.load"):
         timer.summary()

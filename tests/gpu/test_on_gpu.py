@@ -15,9 +15,10 @@ from torch.utils.data import DataLoader
 
 from jobs import fit, hooks, slow_backward, summarize
 from kernels import Spins, SpinsInEachPart, batches
-from lightning_cudatime import CudaIterationTimer, clocks, region
+from lightning_cudatime import CudaIterationTimer, clocks, load, region, saving
 from lightning_cudatime.phases import COMPUTE, DATA, ITERATION
 from planted import spin
+from saved_runs import saved
 from torchrun import torchrun
 
 pytestmark = [
@@ -215,6 +216,24 @@ def test_marking_and_polling_inside_a_capture_leave_it_valid():
     epoch = recorder.take_periods()["train", None]
     recorder.close()
     assert (epoch.dropped[ITERATION].count, epoch.device) == (1, {})
+
+
+def test_saving_inside_a_capture_leaves_it_valid(monkeypatch):
+    class Captures(Spins):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 3:
+                self.graph, self.replays = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+                with torch.cuda.graph(self.graph):
+                    self.replays += 1
+                    time.sleep(0.5)
+                self.graph.replay()
+            return super().training_step(batch, batch_idx)
+
+    monkeypatch.setattr(saving, "_INTERVAL_SECONDS", 0.02)
+    model = Captures(20)
+    saved("run", model, batches(9), accelerator="cuda", devices=1)
+    assert model.replays.item() == 1
+    assert 1000 * statistics.median(load("run").series["compute_time"]) == about(20)
 
 
 def test_graph_capture_and_replay():

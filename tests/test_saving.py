@@ -1,0 +1,278 @@
+"""What reaches the run folder, and when, whatever the disk and the job do."""
+
+import errno
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pandas as pd
+import pytest
+from fsspec.implementations.local import LocalFileSystem
+
+import lightning_cudatime
+from jobs import Loader, MemoryLogger, Model, hooks, make_trainer, ms, summarize, timer_warnings
+from lightning_cudatime import CudaIterationTimer, Summary, load, region, saving
+from lightning_cudatime.storage.run_folder import RunFolder
+from saved_runs import command, rank_file, records_in, saved, wait_until
+from virtual_time import gpu, sync
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    monkeypatch.setattr(saving, "_INTERVAL_SECONDS", 0.01)
+
+
+def iterations_on_disk(folder):
+    try:
+        train = load(folder).stages.get("train")
+    except (OSError, ValueError):  # Not there yet
+        return 0
+    return train.iterations if train else 0
+
+
+def test_load_gives_the_summary_and_the_series(either_clock):
+    class HasRegion(Model):
+        def training_step(self, batch, batch_idx):
+            if batch_idx == 1:
+                region("odd")(gpu)(4)
+            return super().training_step(batch, batch_idx)
+
+    summary = saved("run", HasRegion([10, 16, 30], waits=True), Loader(3, fetch_ms=2), Loader(2))
+    run = load(Path("run"))
+    assert isinstance(run, Summary)
+    assert (run == summary, summary == run, run.to_dict()) == (True, True, summary.to_dict())
+    assert (run.status, run != saved("other")) == ("finished", True)
+
+    frame = pd.DataFrame(run.series)
+    assert list(frame.stage) == ["train"] * 3 + ["validation"] * 2
+    train = frame[frame.stage == "train"]
+    assert list(train.step) == list(train.iteration) == [0, 1, 2]
+    assert list(train.iter_time) == list(train.iter_time_max) == [ms(12), ms(22), ms(32)]
+    assert list(train.data_time) == [ms(2)] * 3
+    assert list(train["region/odd"]) == [0, ms(4), 0]
+    assert list(train.start - summary.run["startup"]) == [ms(0), ms(12), ms(34)]
+
+
+def test_ranks_file_alone_gives_the_same_summary(either_clock):
+    checkpoint = hooks("Saves", on_train_batch_end=lambda t: gpu(900 * (t.global_step == 20)))
+    model = Model([500] + [10] * 29)
+    summary = saved("run", model, Loader(30, 3), [Loader(9)] * 2, callbacks=[checkpoint])
+    Path("run/summary.json").unlink()
+    rebuilt = load("run")
+    assert rebuilt.findings
+    assert (rebuilt.run, rebuilt.stages) == (summary.run, summary.stages)
+    assert [it.message for it in rebuilt.findings] == [it.message for it in summary.findings]
+
+
+HANGS = """
+import time, torch
+from jobs import Model, make_trainer
+from lightning_cudatime import CudaIterationTimer
+
+class Hangs(Model):
+    def training_step(self, batch, batch_idx):
+        time.sleep(600 if batch_idx == 25 else 0.002)
+        return self.layer(batch).sum()
+
+make_trainer(CudaIterationTimer(dirpath="run")).fit(Hangs(), iter(torch.ones(99, 2, 4)))
+"""
+
+
+@pytest.mark.parametrize("comes_first", [True, False])
+def test_job_that_hangs_and_is_killed_has_every_finished_iteration(cpu, comes_first):
+    earlier = None if comes_first else saved("run")
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    with subprocess.Popen([sys.executable, "-c", HANGS], env=environment) as job:
+        try:
+            wait_until(lambda: iterations_on_disk("run") == 25 or job.poll() is not None)
+        finally:
+            job.kill()
+    killed = load("run")
+    assert (killed.status, sum(killed.series["iterations"])) == ("running", 25)
+    assert killed.findings
+    printed = command("report", "run").words
+    assert "train, 25 iterations" in printed
+    assert "still going, or was killed" in printed
+
+    restarted = saved("run")
+    assert load("run") == restarted
+    assert load(f"run/{killed.id}.rank-0.jsonl.gz").stages == killed.stages
+    assert comes_first or load("run/summary-1.json") == earlier
+
+
+def test_iterations_that_the_gpu_finishes_while_the_host_hangs_are_saved(cuda, eager):
+    def hang(trainer):
+        if trainer.global_step == 9:
+            sync()
+            # A query in the wrong mode would now spoil the user's graph.
+            cuda.driver.sim_set_capturing(side := cuda.new_stream(), True)
+            wait_until(lambda: iterations_on_disk("run") == 9)
+            cuda.driver.sim_set_capturing(side, False)
+
+    summary = saved("run", Model(100), Loader(12), callbacks=[hooks(on_train_batch_start=hang)])
+    assert cuda.count("invalidated captures") == 0
+    assert summary.stages["train"].phases["iter_time"].sum == ms(1200)
+
+
+def test_saving_at_any_moment_changes_no_figure(either_clock, monkeypatch):
+    def job(dirpath):
+        model = Model([300] + [10] * 39, waits=True)
+        return saved(dirpath, model, Loader(40, 2), Loader(5), max_epochs=3)
+
+    undisturbed = job(None)
+    monkeypatch.setattr(saving, "_INTERVAL_SECONDS", 0)
+    disturbed = job("run")
+    for name, stage in undisturbed.stages.items():
+        assert disturbed.stages[name].phases == stage.phases
+    assert load("run").series["iterations"] == [1] * 135
+
+
+def test_file_is_appended_to(cpu, eager):
+    versions = []
+
+    def look(trainer):
+        wait_until(lambda: iterations_on_disk("run") == trainer.global_step)
+        versions.extend(file.read_bytes() for file in Path("run").glob("*.gz"))
+
+    saved("run", Model(), Loader(3), callbacks=[hooks(on_train_batch_start=look)])
+    file = rank_file("run")
+    assert len(versions) >= 2
+    assert all(file.read_bytes().startswith(version) for version in versions)
+    assert {it["kind"] for it in records_in(file)} == {"header", "totals", "blocks", "marks"}
+
+
+def test_runs_in_one_dirpath_lose_nothing(cpu):
+    timer = CudaIterationTimer(dirpath="run")
+    trainer = make_trainer(timer)
+    trainer.fit(Model(), Loader(4))
+    fitted = timer.summary()
+    trainer.test(Model(), Loader(2))
+    assert (load("run"), load("run/summary-1.json")) == (timer.summary(), fitted)
+    assert load("run/summary-1.json").series["stage"] == ["train"] * 4
+    assert load("run").series["stage"] == ["test"] * 2
+    assert "1 earlier run" in command("report", "run").words
+
+
+def test_url(cpu, eager):
+    class Remote(MemoryLogger):
+        save_dir = "memory://saving/logs"
+
+    def look(trainer):
+        wait_until(lambda: iterations_on_disk(Remote.save_dir) == trainer.global_step)
+
+    callbacks = [hooks(on_train_batch_start=look)]
+    summary = summarize(Model(), Loader(3), logger=Remote(), callbacks=callbacks)
+    run = load(Remote.save_dir)
+    assert (run, run.series["step"]) == (summary, [0, 1, 2])
+    assert "memory://" in command("report", Remote.save_dir).out
+    assert list(Path().iterdir()) == []
+
+
+@pytest.fixture
+def hung_disk(monkeypatch):
+    released, pipe_file = threading.Event(), LocalFileSystem.pipe_file
+
+    def hangs(*arguments):
+        assert released.wait(120)
+        pipe_file(*arguments)
+
+    monkeypatch.setattr(LocalFileSystem, "pipe_file", hangs)
+    yield released
+    released.set()
+
+
+def test_disk_that_hangs_holds_up_no_step_and_one_epoch(cpu, hung_disk, monkeypatch):
+    waits, wait_for = [], threading.Condition.wait_for
+
+    def noted(condition, predicate, timeout):
+        if threading.current_thread() is threading.main_thread():
+            waits.append(timeout)
+        return wait_for(condition, predicate, timeout)
+
+    monkeypatch.setattr(threading.Condition, "wait_for", noted)
+    release = hooks(on_train_end=lambda _: hung_disk.set())
+    summary = saved("run", Model(1000), Loader(30), callbacks=[release], max_epochs=4)
+    assert waits == [0.1, 0, 0, 0, 20]
+    assert load("run") == summary
+    assert sum(load("run").series["iterations"]) == 120
+
+
+def test_disk_that_never_answers_lets_the_job_end(cpu, hung_disk, monkeypatch):
+    monkeypatch.setattr(saving, "_MOST_SECONDS_AT_THE_END", 0.05)
+    with pytest.warns(RuntimeWarning, match="waited 0.05 s.*not saved") as record:
+        summary = saved("run")
+    assert len(timer_warnings(record)) == 1
+    hung_disk.set()
+    wait_until(Path("run/summary.json").exists)
+    assert load("run") == summary
+
+
+def test_disk_that_fills_and_is_cleared(cpu, eager, monkeypatch):
+    is_full, failures = False, []
+
+    def fills(write, leave_part):
+        def written(self, name, data):
+            if not is_full:
+                return write(self, name, data)
+            leave_part(self, name, data[:9])
+            failures.append(name)
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        return written
+
+    for owner, name in ((RunFolder, "append"), (LocalFileSystem, "pipe_file")):
+        monkeypatch.setattr(owner, name, fills(getattr(owner, name), getattr(owner, name)))
+
+    def step(trainer):
+        nonlocal is_full
+        if trainer.global_step == 5:
+            wait_until(lambda: iterations_on_disk("run") == 5)
+            is_full = True
+        if trainer.global_step == 10:
+            wait_until(lambda: len(failures) > 3 and not list(Path("run").glob("*.tmp")))
+            assert iterations_on_disk("run") >= 5
+            is_full = False
+
+    with pytest.warns(RuntimeWarning, match="tried again.*No space left") as record:
+        summary = saved("run", callbacks=[hooks(on_train_batch_start=step)])
+    assert len(timer_warnings(record)) == 1
+    assert (load("run"), load("run").series["step"]) == (summary, list(range(20)))
+
+
+def test_summary_that_was_overtaken_is_not_written(cpu):
+    earlier, later = (summarize(Model(), Loader(count)) for count in (1, 2))
+    saver = saving.Saver(RunFolder("."), lambda: None, rank=0)
+    saver.save_from_errand(later)
+    saver.close(earlier, in_haste=False)
+    assert json.loads(Path("summary.json").read_text()) == later.to_dict()
+
+
+def test_exception_is_told_and_no_thread_is_left(cpu):
+    with pytest.raises(IndexError):
+        saved("run", Model([10] * 3), Loader(4))
+    assert (load("run").status, load("run").series["step"]) == ("interrupted", [0, 1, 2])
+    assert "An exception or a signal ended the run" in command("report", "run").words
+    wait_until(lambda: saving.THREAD_NAME not in [it.name for it in threading.enumerate()])
+
+
+def test_odd_values_from_the_user_can_be_read_back(cpu):
+    class Odd(Loader):
+        pin_memory, batch_size = 1, True
+
+    class HasRegion(Model):
+        def training_step(self, batch, batch_idx):
+            with region(os.fsdecode(b"caf\xe9")):
+                return super().training_step(batch, batch_idx)
+
+    fraction = pd.Series([1.0]).mean()
+    summary = saved("run", HasRegion(), Odd(2), Loader(2), limit_val_batches=fraction)
+    Path("run/summary.json").unlink()
+    assert load("run").stages == summary.stages
+    assert list(summary.stages["train"].regions) == [r"caf\udce9"]
+
+
+def test_public_names():
+    assert lightning_cudatime.__all__ == ["CudaIterationTimer", "Summary", "load", "region"]

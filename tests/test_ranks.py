@@ -231,6 +231,7 @@ def test_ddp_spawn():
     trainer.fit(BoringModel())
     assert trainer.callback_metrics["train/iterations"] == 6
     assert trainer.callback_metrics["train/compute_time_sum"] > 0
-    assert load("run").stages["train"].iterations == sum(load("run").series["iterations"]) == 6
+    run = load("run")
+    assert run.stages["train"].iterations == run.series["stage"].count("train") == 6
     with pytest.raises(RuntimeError, match=r"ddp_spawn, use lightning_cudatime\.load"):
         timer.summary()

@@ -66,7 +66,7 @@ def test_appended_file_reads_as_one_that_was_written_at_once(monkeypatch):
     for name, saves in (("once", 1), ("often", 37)):
         synthetic.write_run(synthetic.Plan(1, 4500, saves), Path(name))
     once, often = (open_run(name).ranks[0] for name in ("once", "often"))
-    assert often.file.size() > 3 * once.file.size()
+    assert rank_file("often").stat().st_size > 3 * rank_file("once").stat().st_size
     assert often.marks() == once.marks()
     finer = often.blocks()["train"]  # Those that were written before they were joined stay apart.
     for block in once.blocks()["train"]:

@@ -60,9 +60,6 @@ class File:
         for path, _, files in self.system.walk(self.path):
             yield File(self.system, path), files
 
-    def size(self) -> int:
-        return int(self.system.size(self.path))
-
     def open(self) -> IO[bytes]:
         stream: IO[bytes] = self.system.open(self.path, "rb")
         return stream

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from itertools import count
+from os import SEEK_END
 from pathlib import Path
 
 from fsspec.core import url_to_fs
@@ -46,7 +47,7 @@ class RunFolder:
     def append(self, name: str, data: bytes) -> None:
         # Not "ab", which would start a deleted file anew without its header.
         with Path(self._path(name)).open("r+b") as file:
-            file.seek(0, 2)
+            file.seek(0, SEEK_END)
             file.write(data)
 
     def _path(self, name: str) -> str:

@@ -1,5 +1,6 @@
 """Reads a summary.json."""
 
+from os import SEEK_END
 from typing import get_args
 
 from lightning_cudatime.phases import WHOLE, Stage
@@ -11,11 +12,11 @@ MOST_SUMMARY_MIB = 256  # A rank takes about 5 kB.
 
 
 def read_summary(file: File) -> Summary:
-    with file.blamed():
-        if file.size() > MOST_SUMMARY_MIB << 20:
+    with file.blamed(), file.open() as stream:
+        if (size := stream.seek(0, SEEK_END)) > MOST_SUMMARY_MIB << 20:
             raise ValueError(f"it is past the limit of {MOST_SUMMARY_MIB} MiB")
-        with file.open() as stream:
-            document = documents.parse(stream.read(MOST_SUMMARY_MIB << 20))
+        stream.seek(0)
+        document = documents.parse(stream.read(size))
         documents.check_format(document)
         return checked(documents.convert(document, Summary))
 

@@ -75,7 +75,7 @@ def edited(**fields):
         (b'{"format": 1, "run": {"wa', "not JSON"),
         (b"[1, 2]", "no JSON object"),
         (b'{"accuracy": 0.9}', "no format number"),
-        (b'{"format": true}', "no format number"),
+        (b'{"format": 1.0}', "format is 1.0, and not a whole number"),
         (b'{"format": 1}', "missing required field"),
         (b'{"format": 2, "run": []}', "format 2 is newer"),
         (b'{"name": "caf\xe9"}', "not Unicode"),

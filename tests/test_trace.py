@@ -21,11 +21,11 @@ def tracks(run, *options):
         if event["ph"] == "X":
             slices[event["pid"], event["tid"]].append(event)
         elif event["name"].endswith("_name"):
-            names[event["name"], event["tid"]] = event["args"]["name"]
+            names[event["name"], event["pid"], event["tid"]] = event["args"]["name"]
     found = defaultdict(list)
     for (process, track), events in slices.items():
         assert_nested(events)
-        found[names["process_name", process], names["thread_name", track]] += events
+        found[names["process_name", process, 0], names["thread_name", process, track]] += events
     return found
 
 

@@ -20,12 +20,12 @@ def write_trace(ranks: Iterable[RankFile], origin: int, file: IO[str]) -> int:
 
     Viewers parse times as doubles, so they count from `origin` and not from 1970.
     """
-    track_ids, iterations, separator = count(1), 0, ""
+    iterations, separator = 0, ""
     file.write('{"displayTimeUnit":"ms","traceEvents":[')
     for rank in ranks:
         kept = [(marks, it) for marks in rank.marks().values() for it in marks.iterations]
         kept.sort(key=lambda pair: pair[1].start)
-        events = list(_Process(rank, origin, track_ids).events(kept))
+        events = list(_Process(rank, origin).events(kept))
         file.write(separator + json.dumps(events, separators=(",", ":"))[1:-1])
         iterations, separator = iterations + len(kept), ",\n"
     file.write("]}\n")
@@ -33,24 +33,23 @@ def write_trace(ranks: Iterable[RankFile], origin: int, file: IO[str]) -> int:
 
 
 class _Process:
-    """One rank. Its first track shares its number, as a process's main thread does."""
+    """One rank, whose tracks are threads."""
 
-    def __init__(self, rank: RankFile, origin: int, track_ids: Iterator[int]) -> None:
+    def __init__(self, rank: RankFile, origin: int) -> None:
         self._rank = rank
         self._offset = rank.header.began - origin
-        self._track_ids = track_ids
-        self._id = 0
+        self._track_ids = count(1)
+        self._id = rank.rank
 
     def events(self, kept: list[tuple[Marks, MarkedIteration]]) -> Iterator[Event]:
         report = self._rank.totals.report
         for side in SIDES:
             track = next(self._track_ids)
-            self._id = self._id or track
             is_stand_in = side == "device" and self._rank.totals.own.clock == "host"
             yield from self._describe("thread", track, side + " (host clock)" * is_stand_in, track)
             yield from self._side(side, track, kept)
         name = f"rank {report.rank} ({report.host}, {report.device})"
-        yield from self._describe("process", self._id, name, report.rank)
+        yield from self._describe("process", 0, name, report.rank)
 
     def _side(
         self, side: Side, track: int, kept: list[tuple[Marks, MarkedIteration]]
@@ -64,12 +63,12 @@ class _Process:
                 Pass(name, start + since, start + until, is_region, calls)
                 for name, since, until, is_region, calls in passes(marks, iteration, side)
             ]
-            phases = [it for it in placed if not it.is_region]
-            regions += (it for it in placed if it.is_region)
-            end = max(phase.end for phase in phases)
+            end = max(it.end for it in placed if not it.is_region)
+            seen = [it for it in placed if it.end > it.start]  # Viewers stack those of no length.
+            regions += (it for it in seen if it.is_region)
             whole = self._slice(track, Pass(f"{marks.stage} iteration", start, end, False, {}))
             yield whole | {"args": {"step": iteration.step, "iteration": iteration.index}}
-            yield from (self._slice(track, phase) for phase in phases)
+            yield from (self._slice(track, it) for it in seen if not it.is_region)
         for lane in in_lanes(regions):
             track = next(self._track_ids)
             yield from self._describe("thread", track, f"regions on the {side}", track)

@@ -45,9 +45,10 @@ def parse(data: bytes) -> dict[str, Any]:
 
 def check_format(document: dict[str, Any]) -> None:
     """Comes before any look at the other fields, which a newer format may have changed."""
-    version = document.get("format")
-    if type(version) is not int or version < 1:
+    if (version := document.get("format")) is None:
         raise ValueError("it was not written by lightning-cudatime: it has no format number")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"its format is {version!r:.40}, and not a whole number such as {FORMAT}")
     if version > FORMAT:
         raise ValueError(
             f"its format {version} is newer than this release's format {FORMAT}; "

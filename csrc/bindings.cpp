@@ -34,6 +34,16 @@ py::dict filled_bins(const Statistic& statistic) {
   return bins;
 }
 
+std::map<Column, std::vector<std::optional<Nanos>>> sums_by_column(const TrailPart& part) {
+  std::map<Column, std::vector<std::optional<Nanos>>> columns;
+  for (std::size_t place = 0; place < part.blocks.size(); ++place) {
+    for (const auto& [column, spent] : part.blocks[place].sum) {
+      columns.try_emplace(column, part.blocks.size()).first->second[place] = spent;
+    }
+  }
+  return columns;
+}
+
 // Five numbers a span, in one list: each save takes thousands, and a tuple each would cost more.
 std::vector<Nanos> spans_of(const MarkedIteration& iteration) {
   std::vector<Nanos> numbers;
@@ -127,6 +137,7 @@ void bind_trails(py::module_& module) {
   py::class_<TrailPart>(module, "TrailPart")
       .def_readonly("count", &TrailPart::count)
       .def_readonly("blocks", &TrailPart::blocks)
+      .def_property_readonly("sums", sums_by_column)
       .def_readonly("iterations", &TrailPart::iterations)
       .def_readonly("kept", &TrailPart::kept);
 }
@@ -159,6 +170,7 @@ void bind_recorder(py::module_& module) {
       .def("read_finished_marks", &Recorder::read_finished_marks)
       .def("poll", &Recorder::poll)
       .def("pending", &Recorder::pending)
+      .def("position", &Recorder::position)
       .def("age", &Recorder::age)
       .def("startup", &Recorder::startup)
       .def("close", &Recorder::close)

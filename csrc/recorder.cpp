@@ -108,6 +108,10 @@ Times Recorder::host_so_far() const {
   return timeline.times();
 }
 
+std::pair<std::optional<Column>, Nanos> Recorder::position() const {
+  return {phase_ == kNoPhase ? std::nullopt : std::optional(phase_), began_at_ - created_at_};
+}
+
 void Recorder::close() noexcept {
   if (clock_) std::exchange(clock_, nullptr)->close();
   for (; ring_.size() > 0; ring_.pop()) {

@@ -73,6 +73,9 @@ class Recorder {
   // The host's times of the open iteration up to now.
   Times host_so_far() const;
 
+  // The phase that the host is in, if any, and the age at which an iteration last began or ended.
+  std::pair<std::optional<Column>, Nanos> position() const;
+
   // From the recorder's creation to now, and to the start of the first iteration.
   Nanos age() const { return now_() - created_at_; }
   std::optional<Nanos> startup() const { return startup_; }
@@ -126,7 +129,7 @@ class Recorder {
   // The iteration that the host is in.
   Timeline open_;
   Column phase_ = kNoPhase;
-  Nanos began_at_ = 0;
+  Nanos began_at_ = created_at_;
   Destination destination_;
   bool has_all_marks_ = false;
   std::map<Column, OpenRegion> regions_;

@@ -58,7 +58,6 @@ class Books:
         self._unshared, self._offered = Tally(), Tally()
         self._reports: dict[int, RankReport] = {}
         self._openings: dict[SeriesKey, list[dict[str, int]]] = {}
-        self._stalls: dict[str, list[TimedStall]] = {}
         self.status: Status = "running"
 
     def collect(self) -> None:
@@ -120,7 +119,10 @@ class Books:
         with self._lock:
             self._recorder.read_finished_marks()
             self.collect()
-            return Totals(self._own_run(), self.own_report(), dict(self._stalls))
+            own, report = self._own_run(), self.own_report()
+            stalls = {stage: self._stalls(stage, it.steady) for stage, it in report.stages.items()}
+            column, since = self._recorder.position()
+            return Totals(own, report, stalls, None if column is None else NAMES[column], since)
 
     def _own_run(self) -> OwnRun:
         return OwnRun(
@@ -143,17 +145,9 @@ class Books:
 
     def _report(self, stage: str, series: Series) -> StageReport:
         rank, host_calls = self._trainer.global_rank, self._timing.host_calls
-        unsteady, work, steady_work = Unsteady(), [], []
-        warm_ups: dict[SeriesKey, int] = {}
-        for key, of_loader in self._own.by_series().items():
-            if key[0] == stage:
-                # The recorder may have finished more since the last collection.
-                opening = self._opening(key)[: iterations_in(of_loader.device)]
-                found = find_unsteady(of_loader.device, opening)
-                unsteady += found
-                warm_ups[key] = found.warm_up_iterations
-                work.append(self._timing.work.work(key))
-                steady_work.append(self._timing.work.work(key, found.warm_up_iterations))
+        loaders = self._unsteady(stage)
+        warm_ups = {key: found.warm_up_iterations for key, found in loaders.items()}
+        unsteady, work = sum(loaders.values(), Unsteady()), self._timing.work.work
         steady, recent = self._windows(stage, warm_ups)
         return StageReport(
             iterations=iterations_in(series.device),
@@ -164,12 +158,20 @@ class Books:
             noise=self._noise(warm_ups),
             loader_start=self._loader_start(stage, unsteady),
             host_costs=host_calls.costs_in(stage)[: _MOST_REPORTED_COSTS if rank else None],
-            work=Work.total(work),
-            steady_work=Work.total(steady_work),
+            work=Work.total(map(work, warm_ups)),
+            steady_work=Work.total(work(*warm_up) for warm_up in warm_ups.items()),
             input=self._timing.inputs[stage].input(),
             steady=steady,
             recent=recent,
         )
+
+    def _unsteady(self, stage: str) -> dict[SeriesKey, Unsteady]:
+        # The opening is cut, as the recorder may have finished more since the last collection.
+        return {
+            key: find_unsteady(it.device, self._opening(key)[: iterations_in(it.device)])
+            for key, it in self._own.by_series().items()
+            if key[0] == stage
+        }
 
     def _loader_start(self, stage: str, unsteady: Unsteady) -> LoaderStart:
         outside = [
@@ -195,7 +197,7 @@ class Books:
     def _windows(
         self, stage: str, warm_ups: dict[SeriesKey, int]
     ) -> tuple[Window | None, Window | None]:
-        """The steady iterations, and the recent ones. It notes when the stalls were."""
+        """The steady iterations, and the recent ones."""
         timing, recorder, inputs = self._timing, self._recorder, self._timing.inputs[stage]
         whole = [recorder.digest(*warm_up) for warm_up in warm_ups.items()]
         # One loader's latest iterations would not be like the whole of several.
@@ -210,9 +212,14 @@ class Books:
                 strict=True,
             )
         )
-        has_bursts = bool(steady and steady.has_bursts)
-        self._stalls[stage] = timed_stalls(whole, timing.host_calls.payers, has_bursts=has_bursts)
         return steady, recent
+
+    def _stalls(self, stage: str, steady: Window | None) -> list[TimedStall]:
+        if not (steady and steady.stalls):
+            return []
+        loaders = self._unsteady(stage).items()
+        digests = [self._recorder.digest(key, found.warm_up_iterations) for key, found in loaders]
+        return timed_stalls(digests, self._timing.host_calls.payers, has_bursts=steady.has_bursts)
 
     def _noise(self, warm_ups: dict[SeriesKey, int]) -> dict[str, float]:
         loaders = (self._recorder.steady_blocks(*warm_up) for warm_up in warm_ups.items())

@@ -52,7 +52,9 @@ def _parser() -> ArgumentParser:
     report = command("report", "print where a run's time went, and why")
     report.add_argument("location", metavar="RUN", help=_RUN)
     form = report.add_mutually_exclusive_group()
-    form.add_argument("--json", action="store_true", dest="as_json", help="print only the summary")
+    form.add_argument(
+        "--json", action="store_true", dest="only_json", help="print only the summary"
+    )
     form.add_argument("--html", metavar="FILE", help="write one page that works offline")
 
     trace = command("trace", "write a timeline of the kept iterations, for ui.perfetto.dev")

@@ -34,14 +34,15 @@ class Reporter:
         options: Options,
         books: Books,
         saver: Saver | None,
-        summary_fuse: Fuse,
+        books_fuse: Fuse,
     ) -> None:
         self._trainer = trainer
         self._saver = saver
         self._books = books
         self._rank = rank = trainer.global_rank
         self._prints = options.print_summary and rank == 0
-        self._summary_fuse = summary_fuse
+        self._books_fuse = books_fuse
+        self._summary_fuse = Fuse("the summary", rank)
         self._diagnosis_fuse = Fuse("the diagnosis", rank)
         self._printing_fuse = Fuse("printing the summary", rank)
         self._mail_fuse = Fuse("the exchange of rows between epochs' ends", rank)
@@ -51,10 +52,10 @@ class Reporter:
         self._news = News()
 
     def own_report(self) -> RankReport | None:
-        return self._summary_fuse.run(self._books.own_report)
+        return self._books_fuse.run(self._books.own_report)
 
     def summary(self) -> Summary | None:
-        return self._sum_up(self._summary_fuse.run(self._books.snapshot))
+        return self._sum_up(self._books_fuse.run(self._books.snapshot))
 
     def finish_epoch(self) -> None:
         if self._saver and self._rank == 0:
@@ -72,7 +73,7 @@ class Reporter:
 
     def prepare_errand(self) -> Errand:
         if self._rank == 0:
-            return partial(self._refresh, self._summary_fuse.run(self._books.snapshot))
+            return partial(self._refresh, self._books_fuse.run(self._books.snapshot))
         return partial(self._post, self.own_report())
 
     def _post(self, report: RankReport | None) -> None:

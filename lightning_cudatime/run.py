@@ -45,7 +45,7 @@ class Run:
         self._statistics_fuse = Fuse("keeping statistics", rank)
         self._reduction_fuse = Fuse("the reduction over ranks", rank)
         self._logging_fuse = Fuse("logging", rank)
-        self._summary_fuse = Fuse("the summary", rank)
+        self._books_fuse = Fuse("adding up the figures for the summary and the run folder", rank)
         self._rounds_fuse = Fuse("keeping the summary current", rank)
         self._warned_of_own_figures = False
 
@@ -64,9 +64,10 @@ class Run:
         self._books = Books(trainer, run_id, timebase, self._timing, self._regions.column_names)
         self._meeting = distributed.Meeting(device, self._regions.warn_of_limit)
         self._rank_wait = self._timing.host_calls.watch(Payer("wait", "meeting other ranks"))
+        self._journal: Journal | None = None
         saving_fuse = Fuse("saving the run", rank)
         saver = saving_fuse.run(self._start_saver, run_id, dirpath) if dirpath else None
-        self._reporter = Reporter(trainer, options, self._books, saver, self._summary_fuse)
+        self._reporter = Reporter(trainer, options, self._books, saver, self._books_fuse)
         self._rounds = Rounds(rank, trainer.world_size, self._prepare_errand)
         self._finish_timed_batch = self._timing_fuse.protect(self._timing.finish_batch)
         self._timing_fuse.run(self._timing.attach)
@@ -127,13 +128,12 @@ class Run:
     def _start_saver(self, run_id: str, dirpath: str) -> Saver:
         rank, folder = self._trainer.global_rank, RunFolder(dirpath)
         columns, calls = self._regions.column_names, self._timing.host_calls
-        journal = Journal(folder, self._recorder, run_id, rank, columns, lambda: calls.payers)
+        self._journal = Journal(folder, self._recorder, run_id, rank, columns, lambda: calls.payers)
+        return Saver(folder, self._save_own_file, rank)
 
-        def save_own_file() -> None:
-            if totals := self._summary_fuse.run(self._books.own_totals):
-                journal.save(totals)
-
-        return Saver(folder, save_own_file, rank)
+    def _save_own_file(self) -> None:
+        if self._journal and (totals := self._books_fuse.run(self._books.own_totals)):
+            self._journal.save(totals)
 
     def _collect(self) -> None:
         self._statistics_fuse.run(self._books.collect)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from threading import Condition, Thread
 from time import monotonic
+from weakref import WeakMethod
 
 from lightning_cudatime.failures import Retry, warn
 from lightning_cudatime.storage.run_folder import RunFolder
@@ -21,11 +22,15 @@ _MOST_SECONDS_AFTER_AN_EXCEPTION = 2.0
 
 
 class Saver:
-    """It keeps its own time, so a run that hangs still has its last iterations saved."""
+    """It keeps its own time, so a run that hangs still has its last iterations saved.
+
+    `save_own_file` is a method, whose object it does not keep alive: a run may be dropped without
+    any hook, as when the Tuner raises, and its model must then be freed.
+    """
 
     def __init__(self, folder: RunFolder, save_own_file: Callable[[], None], rank: int) -> None:
         self._folder = folder
-        self._save_own_file = save_own_file
+        self._save_own_file: Callable[[], Callable[[], None] | None] = WeakMethod(save_own_file)
         self._rank = rank
         self._retry = Retry("saving the run", rank)
         self._changed = Condition()
@@ -50,6 +55,8 @@ class Saver:
         self._ask(summary, _INTERVAL_SECONDS)
 
     def close(self, summary: Summary | None, *, in_haste: bool) -> None:
+        kept = self._save_own_file()  # The last save may outlast the run.
+        self._save_own_file = lambda: kept
         patience = _MOST_SECONDS_AFTER_AN_EXCEPTION if in_haste else _MOST_SECONDS_AT_THE_END
         if not self._ask(summary, patience, is_last=True):
             warn(
@@ -62,8 +69,7 @@ class Saver:
         with self._changed:
             if self._is_closed:
                 return True
-            newest = self._newest or summary
-            if summary and newest and summary.run["wall"] >= newest.run["wall"]:  # Or overtaken
+            if summary and not (self._newest and self._newest.run["wall"] > summary.run["wall"]):
                 self._newest = summary
             self._is_closed = is_last
             asked = self._asked = self._asked + 1
@@ -72,18 +78,22 @@ class Saver:
 
     def _work(self) -> None:
         due, is_last = monotonic(), False
-        while not is_last:
+        while not is_last and self._save_own_file():
             with self._changed:
                 self._changed.wait_for(lambda: self._asked > self._answered, due - monotonic())
                 asked, summary, is_last = self._asked, self._newest, self._is_closed
             if is_last or monotonic() >= due:
                 due = monotonic() + _INTERVAL_SECONDS
-                self._retry.run(self._save_own_file)
+                self._retry.run(self._save_if_alive)
             if summary and summary is not self._written:
                 self._retry.run(self._write, summary)
             with self._changed:
                 self._answered = asked
                 self._changed.notify_all()
+
+    def _save_if_alive(self) -> None:
+        if save := self._save_own_file():
+            save()
 
     def _write(self, summary: Summary) -> None:
         self._folder.write_summary(summary)

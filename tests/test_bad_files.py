@@ -56,6 +56,8 @@ def test_path_that_holds_no_run():
     assert_refused("nosuch://run", "not known", "nosuch://run")
     Path("empty/below").mkdir(parents=True)
     assert_refused("empty", "no summary.json", "empty")
+    assert "path of the run is empty" in complaint("compare", "", "run")
+    assert "not a zip" in complaint("report", f"zip://::{SUMMARY}")
     assert r"two\nlines" in complaint("report", "two\nlines")
 
 
@@ -130,6 +132,8 @@ def flipped(data):
     ("spoil", "cause"),
     [
         (flipped, "damaged"),
+        (lambda data: data + bytes(100_000) + data, "damaged"),
+        (lambda data: bytes(len(data)), "damaged"),
         (lambda data: data + b"appended", "damaged"),
         (lambda _: pickle.dumps(MakesFile()), "not written by"),
         (lambda _: gzip.compress(pickle.dumps(MakesFile())), "not written by"),
@@ -174,6 +178,8 @@ def test_torn_record_is_skipped_wherever_it_ends():
     for length in [*range(1, 12), len(torn) // 2, *range(len(torn) - 9, len(torn))]:
         file.write_bytes(sound + torn[:length])
         assert load("killed") == expected
+    file.write_bytes(sound + bytes(100_000))
+    assert load("killed") == expected
 
 
 @pytest.mark.parametrize(

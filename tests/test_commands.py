@@ -36,7 +36,7 @@ def test_folder_above_runs_gives_the_latest_and_says_which(cpu):
     shutil.copytree("logs", "laptop", copy_function=shutil.copyfile)  # Without the files' times
 
     folder = Path("laptop/m/version_0/cudatime", latest.id).resolve()
-    assert f"latest of 3: {folder}\n" in command("report", "laptop").out
+    assert f"latest of 3 runs, in {folder}\n" in command("report", "laptop").out
     status, out, err = command("report", "laptop", "--json")
     assert (status, json.loads(out)) == (0, latest.to_dict())
     assert str(folder) in err
@@ -70,15 +70,10 @@ def test_killed_run_on_a_node_without_rank_0():
     assert "lacks the files of ranks 0-1" in printed
 
 
-def test_killed_run_with_some_files_takes_whichever_knows_more():
+def test_killed_run_keeps_the_rows_of_ranks_without_a_file():
     shutil.copytree(FORMAT_1 / "killed", "run")
     rank_file("run", 1).unlink()
-    stored = json.loads(Path("run/summary.json").read_text())
-    assert load("run").to_dict() == stored
-
-    stored["stages"]["train"]["iterations"] = 18  # As in the first epoch, with rank 0's alone
-    Path("run/summary.json").write_text(json.dumps(stored))
-    run = load("run")
+    stored, run = json.loads(Path("run/summary.json").read_text()), load("run")
     assert run.stages["train"].iterations == 38
     assert run.to_dict()["ranks"][1] == stored["ranks"][1]
     assert (run.findings[0].kind, run.findings[0].rank) == ("straggler", 1)
@@ -91,6 +86,20 @@ def test_killed_run_with_some_files_takes_whichever_knows_more():
 def test_lists_of_ranks(ranks, shown):
     assert rank_list(ranks) == shown
     assert rank_list(range(0, 200, 2)).endswith("60, 62 and 68 more")
+
+
+def test_earlier_run_is_found_whole_by_a_ranks_file(cpu):
+    shutil.copytree(FINISHED, "run")
+    rank_file("run", 1).unlink()
+    first = rank_file("run")
+    Path("run", f"._{first.name}").write_bytes(b"what macOS leaves")
+    for _ in range(2):
+        saved("run")
+    assert load(first) == load(FINISHED)
+    assert "of 3 runs" in command("report", "run").out
+    latest = load("run")
+    rank_file("run").unlink()
+    assert load("run") == latest
 
 
 def test_run_without_an_iteration(cpu):
@@ -109,7 +118,8 @@ def test_output_files(arguments):
     assert [path.name for path in Path("new/folder").iterdir()] == ["file"]
     assert "Is a directory" in complaint(name, "run", flag, "new")
     assert "new/folder/file" in complaint(name, "run", flag, "new/folder/file/below")
-    assert "run's own file" in complaint(name, "run", flag, "run/summary.json")
+    for own in ("summary.json", "summary-1.json", rank_file("run").name):
+        assert "run's own file" in complaint(name, "run", flag, f"run/{own}")
     assert load("run") == load(FINISHED)
 
 

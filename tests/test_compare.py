@@ -51,13 +51,26 @@ def test_warm_up_and_one_stall_fail_nothing(cpu):
     assert verdict([10] * 30, [10] * 20 + [200] + [10] * 9).status == 0
 
 
+def test_stall_hides_no_slower_step(cpu):
+    result = verdict([10] * 100, [13] * 50 + [8000] + [13] * 49)
+    assert (result.status, "Without the stalls, it is 30.0% slower" in result.words) == (1, True)
+
+
+def test_fit_is_compared_with_the_fit_before_a_test(cpu):
+    saved("before", Model(10))
+    saved("logs/a", Model(30))
+    saved("logs/b", method="test")
+    result = command("compare", "before", "logs", "--fail-above", "10")
+    assert (result.status, "the latest fit of 2 runs" in result.words) == (1, True)
+
+
 def test_slow_step_that_keeps_coming_back_is_no_noise(cpu):
     assert verdict([10] * 400, [10, 10, 10, 18] * 100).status == 1
 
 
 def test_run_too_short_to_judge(cpu):
     result = verdict([10] * 20, [50, 50])
-    assert (result.status, "cannot be judged" in result.words) == (0, True)
+    assert (result.status, result.words.endswith("Not judged.")) == (0, True)
 
 
 def test_each_phase_has_its_change_and_its_noise(cpu):

@@ -1,20 +1,23 @@
 """What reaches the run folder, and when, whatever the disk and the job do."""
 
 import errno
+import gc
 import json
 import os
 import subprocess
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import pandas as pd
 import pytest
 from fsspec.implementations.local import LocalFileSystem
+from pytorch_lightning.tuner import Tuner
 
 import lightning_cudatime
 from jobs import Loader, MemoryLogger, Model, hooks, make_trainer, ms, summarize, timer_warnings
-from lightning_cudatime import CudaIterationTimer, Summary, load, region, saving
+from lightning_cudatime import CudaIterationTimer, Summary, load, region, reporting, saving
 from lightning_cudatime.storage.run_folder import RunFolder
 from saved_runs import command, rank_file, records_in, saved, wait_until
 from virtual_time import gpu, sync
@@ -153,12 +156,14 @@ def test_runs_in_one_dirpath_lose_nothing(cpu):
     assert (load("run"), load("run/summary-1.json")) == (timer.summary(), fitted)
     assert load("run/summary-1.json").series["stage"] == ["train"] * 4
     assert load("run").series["stage"] == ["test"] * 2
-    assert "1 earlier run" in command("report", "run").words
+    printed = command("report", "run").out
+    assert f"{timer.summary().id}, the latest of 2 runs" in printed
+    assert load(printed.split("Another: ")[1].strip()) == fitted
 
 
 def test_url(cpu, eager):
     class Remote(MemoryLogger):
-        save_dir = "memory://saving/logs"
+        save_dir = "memory://saving/logs[1]"
 
     def look(trainer):
         wait_until(lambda: iterations_on_disk(Remote.save_dir) == trainer.global_step)
@@ -244,7 +249,7 @@ def test_disk_that_fills_and_is_cleared(cpu, eager, monkeypatch):
 
 def test_summary_that_was_overtaken_is_not_written(cpu):
     earlier, later = (summarize(Model(), Loader(count)) for count in (1, 2))
-    saver = saving.Saver(RunFolder("."), lambda: None, rank=0)
+    saver = saving.Saver(RunFolder("."), earlier.to_dict, rank=0)
     saver.save_from_errand(later)
     saver.close(earlier, in_haste=False)
     assert json.loads(Path("summary.json").read_text()) == later.to_dict()
@@ -256,6 +261,49 @@ def test_exception_is_told_and_no_thread_is_left(cpu):
     assert (load("run").status, load("run").series["step"]) == ("interrupted", [0, 1, 2])
     assert "An exception or a signal ended the run" in command("report", "run").words
     wait_until(lambda: saving.THREAD_NAME not in [it.name for it in threading.enumerate()])
+
+
+def test_run_that_is_dropped_without_a_hook_frees_its_model(cpu, eager):
+    model = Model([10] * 3)
+    model.lr = 0.01
+    trainer = make_trainer(CudaIterationTimer(dirpath="run"))
+    with pytest.raises(IndexError):
+        Tuner(trainer).lr_find(model, Loader(20), num_training=20)
+    left = weakref.ref(model)
+    del model, trainer
+    wait_until(lambda: gc.collect() >= 0 and left() is None)
+    wait_until(lambda: saving.THREAD_NAME not in [it.name for it in threading.enumerate()])
+
+
+def test_summary_that_fails_leaves_the_ranks_file(cpu, monkeypatch):
+    monkeypatch.setattr(reporting, "summarize", lambda *_: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="the summary failed"):
+        make_trainer(CudaIterationTimer(dirpath="run"), max_epochs=3).fit(Model(), Loader(5))
+    assert (load("run").status, load("run").stages["train"].iterations) == ("finished", 15)
+
+
+def test_earlier_summary_outlives_a_full_disk(cpu, monkeypatch):
+    saved("run")
+    earlier = Path("run/summary.json").read_bytes()
+    monkeypatch.setattr(LocalFileSystem, "pipe_file", lambda *_: Path("run").write_text(""))
+    with pytest.warns(RuntimeWarning, match="saving the run failed"):
+        saved("run", method="test")
+    assert Path("run/summary.json").read_bytes() == earlier
+
+
+def test_report_says_where_a_job_hangs(cpu, eager):
+    class Hangs(Model):
+        def on_after_backward(self):
+            if self.global_step == 12:
+                gpu(60_000)
+                wait_until(lambda: iterations_on_disk("run") and load("run").run["wall"] > 60)
+                notes.extend(load("run").notes)
+
+    notes = []
+    assert saved("run", Hangs()).notes == load("run").notes == []
+    assert (
+        "no iteration had ended for 60.01 s, with the host of rank 0 in optimizer_time" in notes[0]
+    )
 
 
 def test_odd_values_from_the_user_can_be_read_back(cpu):

@@ -97,7 +97,10 @@ def ranks_against_phases(summary: Summary, stage: str) -> Chart | None:
         "texttemplate": "%{text}" * (len(rows) <= _MOST_RANKS_WITH_FIGURES),
         "hovertext": hovers,
         "hoverinfo": "text",
-        "colorscale": [[0, "#f3f4f6"], [0.5, "#f6a667"], [1, "#c2410c"]],
+        "colorscale": [
+            [0, "#f3f4f6"],
+            [1, COLOURS["backward_time"] if len(rows) == 1 else "#c2410c"],
+        ],
         "colorbar": titled("ms" if len(rows) == 1 else "ms more", thickness=12),
         "xgap": 1,
         "ygap": 1,

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 from math import hypot
+from statistics import fmean
 
 from rich.table import Column
 
-from lightning_cudatime.phases import REGION_PREFIX, WHOLE
+from lightning_cudatime.diagnosis import legs
+from lightning_cudatime.diagnosis.ranks import Rank
+from lightning_cudatime.phases import WHOLE
 from lightning_cudatime.reports import outline
 from lightning_cudatime.reports.terminal import Sheet
 from lightning_cudatime.summary import Distribution, StageSummary, Summary
@@ -43,8 +46,8 @@ class Change:
     def is_beyond_noise(self) -> bool:
         return self.noise is not None and abs(self.seconds) > self.noise
 
-    def is_slower_by(self, percent: float) -> bool:
-        return self.is_beyond_noise and self.seconds > self.before * (percent / 100 + _PRECISION)
+    def exceeds(self, percent: float) -> bool:
+        return self.seconds > self.before * (percent / 100 + _PRECISION)
 
 
 class Comparison:
@@ -60,6 +63,25 @@ class Comparison:
     @property
     def iteration(self) -> Change:
         return Change.of(*(stage.phases[WHOLE] for stage in self.stages[self.main_stage]))
+
+    @property
+    def usual_iteration(self) -> Change | None:
+        """Without stalls, if a run has any. A few long ones make noise enough to hide all else."""
+        rows = ((it for it in run.ranks if self.main_stage in it.stages) for run in self._runs)
+        old, new = (
+            [Rank(row, steady) for row in run if (steady := row.stages[self.main_stage].steady)]
+            for run in rows
+        )
+        if not (old and new and any(rank.window.stalls for rank in (*old, *new))):
+            return None
+        before, after = (fmean(rank.total for rank in run) for run in (old, new))
+        noises = (fmean(rank.noise(legs.IN_ORDER) for rank in run) for run in (old, new))
+        return Change(before, after, max(hypot(*noises), _PRECISION * after))
+
+    def is_slower_by(self, percent: float) -> bool:
+        changes = filter(None, (self.iteration, self.usual_iteration))
+        is_sure = any(change.is_beyond_noise and change.exceeds(percent) for change in changes)
+        return is_sure and self.iteration.exceeds(percent)
 
     def print(self, fail_above: float | None) -> None:
         sheet = Sheet()
@@ -80,20 +102,36 @@ class Comparison:
                 yield f"{name}: {old} before, {after[name]} after"
 
     def _verdict(self, fail_above: float | None) -> Iterator[str]:
-        change, subject = self.iteration, f"The steady {self.main_stage} iteration"
-        amount = _percent(abs(change.seconds), change.before, "") or duration(abs(change.seconds))
-        if change.noise is None:
-            yield f"{subject} cannot be judged: a run has too few to tell its noise."
-        elif change.is_beyond_noise:
-            yield f"{subject} is {amount} {'slower' if change.seconds > 0 else 'faster'}."
-        else:
-            yield f"{subject} has not changed beyond the noise of {duration(change.noise)}."
+        if self._runs[0].id == self._runs[1].id:
+            yield "These are one and the same run."
+        for side, run in zip(("BEFORE", "AFTER"), self._runs, strict=True):
+            for stage in outline.measured_stages(run).keys() - self.stages.keys():
+                yield f"Only {side} has {stage} iterations, so those are not compared."
+        yield f"The steady {self.main_stage} iteration {_outcome(self.iteration)}."
+        if usual := self.usual_iteration:
+            yield f"Without the stalls, it {_outcome(usual)}."
         old, new = (it.steady_throughput.samples_per_second for it in self.stages[self.main_stage])
         if old and new:
             yield f"Samples a second: {old:,.1f} before, {new:,.1f} after."
         if fail_above is not None:
-            outcome = "Failed: slower" if change.is_slower_by(fail_above) else "Passed: not slower"
-            yield f"{outcome} by more than both {fail_above:g}% and the noise."
+            limits = f"by more than both {fail_above:g}% and the noise."
+            if self.is_slower_by(fail_above):
+                yield f"Failed: slower {limits}"
+            else:
+                yield (
+                    "Not judged."
+                    if self.iteration.noise is None
+                    else f"Passed: not slower {limits}"
+                )
+
+
+def _outcome(change: Change) -> str:
+    if change.noise is None:
+        return "cannot be judged: a run has too few to tell its noise"
+    if not change.is_beyond_noise:
+        return f"has not changed beyond the noise of {duration(change.noise)}"
+    amount = _percent(abs(change.seconds), change.before, "") or duration(abs(change.seconds))
+    return f"is {amount} {'slower' if change.seconds > 0 else 'faster'}"
 
 
 def _add_changes(sheet: Sheet, name: str, before: StageSummary, after: StageSummary) -> None:
@@ -103,15 +141,9 @@ def _add_changes(sheet: Sheet, name: str, before: StageSummary, after: StageSumm
         Column(title, width=it, justify="right", no_wrap=True) for title, it in widths.items()
     )
     table = sheet.add_table(f"{name}, steady means", width, *columns, Column(width=1))
-    rows = [
-        (depth, phase, before.phases.get(phase), after.phases.get(phase))
-        for phase, depth in outline.SHOWN_PHASES.items()
-    ]
-    for region in before.regions | after.regions:
-        rows.append(
-            (0, REGION_PREFIX + region, before.regions.get(region), after.regions.get(region))
-        )
-    for depth, label, old, new in rows:
+    olds, news = ({row[:2]: row[2] for row in outline.rows(stage)} for stage in (before, after))
+    for depth, label in olds | news:
+        old, new = olds.get((depth, label)), news.get((depth, label))
         if old or new:
             change = Change.of(old, new)
             table.add_row(

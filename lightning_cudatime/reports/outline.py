@@ -11,10 +11,11 @@ from lightning_cudatime.phases import (
     ITERATION,
     LOADER_START,
     PHASES,
+    REGION_PREFIX,
     WHOLE,
     Stage,
 )
-from lightning_cudatime.summary import Finding, StageSummary, Summary
+from lightning_cudatime.summary import Distribution, Finding, StageSummary, Summary
 from lightning_cudatime.words import counted, duration
 
 # Each with its depth under the whole iteration.
@@ -31,6 +32,12 @@ def measured_stages(summary: Summary) -> dict[str, StageSummary]:
     """The main one comes first, also where a tool has sorted the file's keys."""
     stages = ((name, summary.stages.get(name)) for name in get_args(Stage))
     return {name: stage for name, stage in stages if stage and stage.iterations > 0}
+
+
+def rows(stage: StageSummary) -> Iterator[tuple[int, str, Distribution | None]]:
+    """The depth, name and times of each phase that is shown, had or not, and of each region."""
+    yield from ((depth, name, stage.phases.get(name)) for name, depth in SHOWN_PHASES.items())
+    yield from ((0, REGION_PREFIX + name, times) for name, times in stage.regions.items())
 
 
 def run_parts(summary: Summary) -> dict[str, float]:

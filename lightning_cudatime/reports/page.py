@@ -9,12 +9,11 @@ from itertools import chain
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
-from lightning_cudatime.phases import NAMES, REGION_PREFIX, SYNC, WHOLE
+from lightning_cudatime.phases import NAMES, SYNC
 from lightning_cudatime.reports import charts, outline, rank_charts
 from lightning_cudatime.reports.style import Chart
 from lightning_cudatime.storage.rank_file import RankFile
 from lightning_cudatime.storage.saved_run import SavedRun
-from lightning_cudatime.summary import Distribution, StageSummary
 from lightning_cudatime.words import counted, duration, printable
 
 _MOST_RANKS_TO_CHOOSE_FROM = 8
@@ -47,7 +46,6 @@ def render_page(run: SavedRun) -> str:
         stages=stages,
         remarks=[*run.remarks_on_status(), *run.remarks_on_files(), *summary.notes],
         sections=list(_sections(run, list(stages))),
-        rows={name: list(_rows(stage)) for name, stage in stages.items()},
         outline=outline,
         counted=counted,
         duration=duration,
@@ -99,12 +97,3 @@ def _telling_ranks(run: SavedRun, stage: str) -> list[RankFile]:
     }
     order = dict.fromkeys(chain(named, list(files)[:1], sorted(waits, key=waits.__getitem__)))
     return [files[rank] for rank in order if rank in files][:_MOST_RANKS_TO_CHOOSE_FROM]
-
-
-def _rows(stage: StageSummary) -> Iterator[tuple[int, str, Distribution, float]]:
-    """Each phase's and region's depth, name, times and share."""
-    phases = ((depth, it, stage.phases.get(it)) for it, depth in outline.SHOWN_PHASES.items())
-    regions = ((0, REGION_PREFIX + name, times) for name, times in stage.regions.items())
-    for depth, name, times in chain(phases, regions):
-        if times:
-            yield depth, name, times, outline.share(times.mean, stage.phases[WHOLE].mean)

@@ -26,11 +26,14 @@ class File:
 
     @classmethod
     def at(cls, location: str) -> File:
+        if not location:  # As from an unset variable. It would mean the current folder.
+            raise FileNotFoundError("the path of the run is empty")
         try:
             file = cls(*url_to_fs(location))
-        except (ImportError, ValueError) as error:  # The URL's protocol is unknown here.
+            exists = file.system.exists(file.path)
+        except Exception as error:  # Each of fsspec's protocols has errors of its own.
             raise BadFileError(location, error) from error
-        if not file.system.exists(file.path):
+        if not exists:
             raise FileNotFoundError(f"{location}: there is no such file or folder")
         return file
 

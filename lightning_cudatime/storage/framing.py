@@ -32,6 +32,12 @@ def unframe(file: IO[bytes]) -> Iterator[tuple[str, bytes]]:
     """Each record's kind and line. Raises EOFError at a torn one, and ValueError at a bad one."""
     unread, total = b"", 0
     while unread := unread or file.read(_CHUNK):
+        if (
+            total
+            and unread[0] == 0
+            and not (unread + file.read(MOST_RECORD_MIB << 20)).strip(b"\0")
+        ):
+            raise EOFError  # After a power failure, a file can end in zeros.
         line, unread = _inflate(unread, file)
         if (total := total + len(line)) > MOST_FILE_MIB << 20:
             raise ValueError(f"its records are past the limit of {MOST_FILE_MIB} MiB in all")

@@ -48,27 +48,29 @@ class Journal:
     def save(self, totals: Totals) -> None:
         # No room is left after a failure, so nothing is appended to a torn record.
         room, self._room = self._room, 0
-        if room > 0 and self._folder.can_append:
-            data = b"".join(map(frame, self._records(totals)))
+        appends = room > 0 and self._folder.is_local
+        if not appends:
+            self._saved = {}
+        data = b"".join(map(frame, self._records(totals)))
+        if appends:
             self._folder.append(self._name, data)
             self._room = room - len(data)
         else:
-            self._saved = {}
-            data = b"".join(map(frame, [self._header, *self._records(totals)]))
-            self._folder.replace(self._name, data)
+            self._folder.replace(self._name, frame(self._header) + data)
             self._room = max(_LEAST_BYTES_TO_REWRITE - len(data), len(data))
 
     def _records(self, totals: Totals) -> Iterator[Record]:
         yield totals
         for stage in totals.own.stages:
-            news = self._recorder.trail(stage, self._saved.get(stage, 0))
+            known = self._saved.get(stage, 0)
+            news = self._recorder.trail(stage, known)
             self._saved[stage] = news.count
-            if blocks := news.blocks:
-                yield self._blocks(cast(Stage, stage), blocks)
+            if news.count > known:
+                yield self._blocks(cast(Stage, stage), news)
                 yield self._marks(cast(Stage, stage), news)
 
-    def _blocks(self, stage: Stage, blocks: Sequence[_core.Block]) -> Blocks:
-        sums = [block.sum for block in blocks]
+    def _blocks(self, stage: Stage, news: _core.TrailPart) -> Blocks:
+        blocks = news.blocks
         return Blocks(
             stage=stage,
             first=[block.first for block in blocks],
@@ -76,10 +78,7 @@ class Journal:
             start=[block.start for block in blocks],
             count=[block.count for block in blocks],
             longest=[block.longest for block in blocks],
-            sums={
-                self._column_names[column]: [times.get(column) for times in sums]
-                for column in sorted(set().union(*sums))
-            },
+            sums={self._column_names[column]: sums for column, sums in news.sums.items()},
         )
 
     def _marks(self, stage: Stage, news: _core.TrailPart) -> Marks:

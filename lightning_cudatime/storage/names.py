@@ -1,19 +1,25 @@
 """What runs and their files are called."""
 
 import re
+from collections.abc import Iterable
 from datetime import datetime, timezone
 from secrets import token_hex
 from typing import Final
 
 SUMMARY: Final = "summary.json"
 
-_RANK_FILE = re.compile(r"(?P<id>[\w.-]+)\.rank-(?P<rank>\d{1,9})\.jsonl\.gz", re.ASCII)
+_RANK_FILE = re.compile(r"(?P<id>\d[\w.-]+)\.rank-(?P<rank>\d{1,9})\.jsonl\.gz", re.ASCII)
+_EARLIER_SUMMARY = re.compile(r"summary-(\d{1,9})\.json")
 
 
 def new_run_id(method: str) -> str:
     """Later runs sort later. The random end keeps apart jobs that start in the same moment."""
     moment = f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S.%f}"[:-3]
     return f"{moment}-{method}-{token_hex(2)}"
+
+
+def method_of(run_id: str) -> str:
+    return run_id.rpartition("-")[0].rpartition("-")[2]
 
 
 def rank_file(run_id: str, rank: int) -> str:
@@ -27,3 +33,13 @@ def run_and_rank(name: str) -> tuple[str, int] | None:
 
 def earlier_summary(number: int) -> str:
     return f"summary-{number}.json"
+
+
+def earlier_summaries(names: Iterable[str]) -> list[str]:
+    """The latest comes first."""
+    numbers = {name: int(it[1]) for name in names if (it := _EARLIER_SUMMARY.fullmatch(name))}
+    return sorted(numbers, key=numbers.__getitem__, reverse=True)
+
+
+def belongs_to_a_run(name: str) -> bool:
+    return name == SUMMARY or bool(_EARLIER_SUMMARY.fullmatch(name) or _RANK_FILE.fullmatch(name))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from typing import NamedTuple, TypeVar
 
 from lightning_cudatime.phases import NAMES
@@ -47,11 +48,19 @@ class RankFile:
                 raise ValueError(f"it holds rank {header.rank} of the run {header.id}")
             if not 0 <= header.rank == own.rank == totals.report.rank < own.world_size:
                 raise ValueError("it is damaged: its records disagree on their rank")
+            if not 0 <= header.began + own.wall < 1 << 63:
+                raise ValueError("it is damaged: the time of its last save is no date")
             return cls(file, header, totals, is_torn)
 
     @property
     def rank(self) -> int:
         return self.header.rank
+
+    @property
+    def saved_at(self) -> datetime:
+        return datetime.fromtimestamp(
+            (self.header.began + self.totals.own.wall) / 1e9, timezone.utc
+        )
 
     def blocks(self) -> dict[str, list[Block]]:
         stages: dict[str, list[Block]] = defaultdict(list)
@@ -91,8 +100,8 @@ def _scan(file: File, wanted: str) -> tuple[Header | None, list[bytes], bool]:
         try:
             for kind, line in unframe(stream):
                 if header is None:
-                    documents.check_format(documents.parse(line))
-                    header = _decode(line, Header)
+                    documents.check_format(document := documents.parse(line))
+                    header = documents.convert(document, Header)
                 elif kind == wanted:
                     lines.append(line)
         except EOFError:

@@ -34,6 +34,8 @@ class Totals:
     own: OwnRun
     report: RankReport
     stalls: dict[str, list[TimedStall]]
+    phase: str | None  # That the host is in
+    since: int  # When an iteration last began or ended
 
     def __post_init__(self) -> None:
         for series in self.own.stages.values():

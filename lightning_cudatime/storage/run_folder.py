@@ -1,7 +1,5 @@
 """The folder that a run writes to. It may be a URL, as a logger's directory may."""
 
-import json
-from contextlib import suppress
 from itertools import count
 from os import SEEK_END
 from pathlib import Path
@@ -10,9 +8,8 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_cudatime.storage import names
+from lightning_cudatime.storage.summary_file import as_json
 from lightning_cudatime.summary import Summary
-
-_MOST_RANKS_TO_INDENT = 64  # Nobody reads more by eye, and indenting is many times slower.
 
 
 class RunFolder:
@@ -21,28 +18,30 @@ class RunFolder:
         self._files, self._root = url_to_fs(dirpath)
         self._has_own_summary = False
         self.summary_path = f"{dirpath.rstrip('/')}/{names.SUMMARY}"
-        self.can_append = isinstance(self._files, LocalFileSystem)  # Object stores cannot.
+        # An object store cannot append or rename, but shows no file before it is whole.
+        self.is_local = isinstance(self._files, LocalFileSystem)
 
     def write_summary(self, summary: Summary) -> None:
         if not self._has_own_summary and self._files.exists(self._path(names.SUMMARY)):
-            earlier = (self._path(names.earlier_summary(number)) for number in count(1))
-            free = next(path for path in earlier if not self._files.exists(path))
-            self._files.mv(self._path(names.SUMMARY), free)
+            earlier = map(names.earlier_summary, count(1))
+            free = next(name for name in earlier if not self._files.exists(self._path(name)))
+            # A copy, so that there is a summary.json at each moment, and also if the disk fills.
+            self.replace(free, self._files.cat_file(self._path(names.SUMMARY)))
         self._has_own_summary = True
-        indent = 1 if summary.world_size <= _MOST_RANKS_TO_INDENT else None
-        self.replace(names.SUMMARY, json.dumps(summary, default=vars, indent=indent).encode())
+        self.replace(names.SUMMARY, as_json(summary).encode())
 
     def replace(self, name: str, data: bytes) -> None:
         """A reader finds the old file or the new one, never a part."""
-        temporary = self._path(f"{name}.tmp")
         self._files.makedirs(self._root, exist_ok=True)
+        if not self.is_local:
+            self._files.pipe_file(self._path(name), data)
+            return
+        temporary = Path(self._path(f"{name}.tmp"))
         try:
-            self._files.pipe_file(temporary, data)
-        except OSError:
-            with suppress(OSError):  # A full disk needs the room.
-                self._files.rm_file(temporary)
-            raise
-        self._files.mv(temporary, self._path(name))
+            self._files.pipe_file(str(temporary), data)
+            temporary.replace(self._path(name))
+        finally:
+            temporary.unlink(missing_ok=True)  # A full disk needs the room.
 
     def append(self, name: str, data: bytes) -> None:
         # Not "ab", which would start a deleted file anew without its header.

@@ -22,7 +22,7 @@ class SavedRun:
     place: File
     summary: Summary
     ranks: list[RankFile]
-    choices: list[str]  # Sentences on which run was taken
+    choices: list[str]  # Lines on which run was taken
 
     def remarks(self) -> list[str]:
         """What a reader should know that the summary does not say."""
@@ -32,6 +32,9 @@ class SavedRun:
         after = duration(self.summary.run["wall"])
         if self.summary.status == "running":
             yield f"The run is still going, or was killed. These figures are of its first {after}."
+            if self.ranks:
+                moment = max(rank.saved_at for rank in self.ranks)
+                yield f"It was last saved at {moment:%Y-%m-%d %H:%M:%S} UTC."
         elif self.summary.status == "interrupted":
             yield f"An exception or a signal ended the run after {after}."
 
@@ -51,9 +54,9 @@ class SavedRun:
                 yield f"The files of {rank_list(short)} end before the run did."
 
 
-def open_run(location: str, track: Track = iter) -> SavedRun:
+def open_run(location: str, track: Track = iter, method: str | None = None) -> SavedRun:
     """Raises OSError, or BadFileError."""
-    found = find_run(location)
+    found = find_run(location, method)
     ranks = [rank for file in track(found.rank_files) if (rank := RankFile.read(file))]
     return SavedRun(found.place, _current_summary(found, ranks), ranks, found.choices)
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from lightning_cudatime.storage import names
@@ -12,71 +13,90 @@ from lightning_cudatime.storage.summary_file import read_summary
 from lightning_cudatime.summary import Summary
 from lightning_cudatime.words import counted
 
+_MOST_OTHERS_NAMED = 3
+
 
 @dataclass(frozen=True)
 class Found:
     place: File  # The summary's file or, without one, the folder
     summary: Summary | None
     rank_files: list[File]  # By rank
-    choices: list[str]  # Sentences on which run was taken
+    choices: list[str]  # Lines on which run was taken
 
 
-def find_run(location: str) -> Found:
+def find_run(location: str, method: str | None = None) -> Found:
+    """In a folder, the latest run of that `method` if there is one, and else the latest of all."""
     path = File.at(location)
-    if path.is_folder():
-        return _in_run_folder(path) if _is_run_folder(path.names()) else _latest_below(path)
-    if rank_file := names.run_and_rank(path.name):
-        return _in_run_folder(path.folder, run_id=rank_file[0])
-    summary = read_summary(path)
-    return Found(path, summary, _rank_files(path.folder).get(summary.id, []), [])
+    if not path.is_folder():
+        return _run_of(path)
+    files = path.names()
+    is_run_folder = any(name == names.SUMMARY or names.run_and_rank(name) for name in files)
+    skipped: list[BadFileError] = []
+    runs = dict(_runs_in([(path, files)] if is_run_folder else path.walk(), skipped))
+    if is_run_folder and names.SUMMARY in files and not skipped:  # Its ranks' files may be gone.
+        runs[read_summary(path / names.SUMMARY).id] = path / names.SUMMARY
+    if not runs:
+        cause = f"there is no {names.SUMMARY} and no rank's file in it, or in a folder below it"
+        raise skipped[0] if skipped else BadFileError(path, cause)
+
+    latest_first = sorted(runs, reverse=True)
+    wanted = (run_id for run_id in latest_first if names.method_of(run_id) == method)
+    chosen = next(wanted, latest_first[0])
+    others = [runs[run_id] for run_id in latest_first if run_id != chosen]
+    choices = [f"Skipped {error}" for error in skipped]
+    if others or not is_run_folder:
+        which = "latest" if chosen == latest_first[0] else f"latest {method}"
+        among = counted(len(runs), "run")
+        choices.append(f"This is {chosen}, the {which} of {among}, in {runs[chosen].folder}")
+        choices += (f"  Another: {file}" for file in others[:_MOST_OTHERS_NAMED])
+    return replace(_run_of(runs[chosen]), choices=choices)
 
 
-def _is_run_folder(files: Iterable[str]) -> bool:
-    return any(name == names.SUMMARY or names.run_and_rank(name) for name in files)
+def _runs_in(
+    folders: Iterable[tuple[File, list[str]]], skipped: list[BadFileError]
+) -> Iterator[tuple[str, File]]:
+    """Each run's id, and one of its files."""
+    for folder, files in folders:
+        runs = _rank_files(folder, files)
+        yield from ((run_id, rank_files[0]) for run_id, rank_files in runs.items())
+        if names.SUMMARY in files and not runs:
+            try:
+                yield read_summary(folder / names.SUMMARY).id, folder / names.SUMMARY
+            except BadFileError as error:  # Other tools use that name too.
+                skipped.append(error)
 
 
-def _rank_files(folder: File) -> dict[str, list[File]]:
+def _run_of(file: File) -> Found:
+    folder, files = file.folder, file.folder.names()
+    if rank_file := names.run_and_rank(file.name):
+        run_id = rank_file[0]
+        place, summary = _summary_of(run_id, folder, files) or (folder, None)
+    else:
+        place, summary = file, read_summary(file)
+        run_id = summary.id
+    return Found(place, summary, _rank_files(folder, files).get(run_id, []), [])
+
+
+def _rank_files(folder: File, files: Iterable[str]) -> dict[str, list[File]]:
     """By run."""
-    known = [(found, name) for name in folder.names() if (found := names.run_and_rank(name))]
     runs = defaultdict(list)
-    for (run_id, _), name in sorted(known):
+    for (run_id, _), name in sorted(
+        (it, name) for name in files if (it := names.run_and_rank(name))
+    ):
         runs[run_id].append(folder / name)
     return runs
 
 
-def _in_run_folder(folder: File, run_id: str | None = None) -> Found:
-    file, runs, choices = folder / names.SUMMARY, _rank_files(folder), []
-    summary = read_summary(file) if names.SUMMARY in folder.names() else None
-    if run_id is None:
-        *earlier, run_id = sorted({*runs, *([summary.id] if summary else [])})
-        if earlier:
-            choices.append(
-                f"This is the run {run_id}. For the {counted(len(earlier), 'earlier run')} in its "
-                f"folder, name {names.earlier_summary(1)} and so on, or a rank's file."
-            )
-    if summary and summary.id == run_id:
-        return Found(file, summary, runs.get(run_id, []), choices)
-    return Found(folder, None, runs[run_id], choices)
+def _summary_of(run_id: str, folder: File, files: list[str]) -> tuple[File, Summary] | None:
+    for file, summary in _summaries_latest_first(folder, files):
+        if summary.id <= run_id:
+            return (file, summary) if summary.id == run_id else None
+    return None
 
 
-def _latest_below(top: File) -> Found:
-    latest: dict[File, str] = {}
-    skipped: list[BadFileError] = []
-    for folder, files in top.walk():
-        if ids := [found[0] for found in map(names.run_and_rank, files) if found]:
-            latest[folder] = max(ids)
-        elif names.SUMMARY in files:
-            try:
-                latest[folder] = read_summary(folder / names.SUMMARY).id
-            except BadFileError as error:  # Other tools use that name too.
-                skipped.append(error)
-    if not latest:
-        cause = f"there is no {names.SUMMARY} and no rank's file in it or below it"
-        raise skipped[0] if skipped else BadFileError(top, cause)
-
-    folder = max(latest, key=latest.__getitem__)
-    found = _in_run_folder(folder)
-    which = "only one" if len(latest) == 1 else f"latest of {len(latest):,}"
-    choices = [f"Of the run folders below {top}, this is the {which}: {folder}"]
-    choices += (f"Skipped {error}" for error in skipped)
-    return replace(found, choices=choices + found.choices)
+def _summaries_latest_first(folder: File, files: list[str]) -> Iterator[tuple[File, Summary]]:
+    if names.SUMMARY in files:
+        yield folder / names.SUMMARY, read_summary(folder / names.SUMMARY)
+    for name in names.earlier_summaries(files):
+        with suppress(BadFileError):  # Whatever was called summary.json before a run came
+            yield folder / name, read_summary(folder / name)

@@ -1,5 +1,6 @@
-"""Reads a summary.json."""
+"""A summary as JSON, and back."""
 
+import json
 from os import SEEK_END
 from typing import get_args
 
@@ -9,6 +10,12 @@ from lightning_cudatime.storage.files import File
 from lightning_cudatime.summary import Summary
 
 MOST_SUMMARY_MIB = 256  # A rank takes about 5 kB.
+_MOST_RANKS_TO_INDENT = 64  # Nobody reads more by eye, and indenting is many times slower.
+
+
+def as_json(summary: Summary) -> str:
+    indent = 1 if summary.world_size <= _MOST_RANKS_TO_INDENT else None
+    return json.dumps(summary, default=vars, indent=indent)
 
 
 def read_summary(file: File) -> Summary:

@@ -13,9 +13,10 @@ import statistics
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from time import perf_counter
+from time import perf_counter, thread_time
+from unittest.mock import patch
 
 import pytorch_lightning as pl
 import torch
@@ -25,6 +26,7 @@ from torch import nn
 from host_timer import HostTimer
 from lightning_cudatime import CudaIterationTimer, clocks
 from lightning_cudatime.phases import BACKWARD, DATA, FORWARD, OPTIMIZER, OTHER, TRANSFER
+from lightning_cudatime.run import Run
 
 TIMERS: dict[str, Callable[[], list[pl.Callback]]] = {
     "no timer": list,
@@ -32,6 +34,7 @@ TIMERS: dict[str, Callable[[], list[pl.Callback]]] = {
     "CudaIterationTimer": lambda: [CudaIterationTimer()],
 }
 WARM_UP_STEPS = 10
+STEPS_WITH_SAVES = 15_000
 
 
 @dataclass(frozen=True)
@@ -139,6 +142,23 @@ def compare(job: Job, device: torch.device, progress_bar: bool) -> None:
     print(f"  ours / host timer's {added['CudaIterationTimer'] / added['host timer']:9.3f}")
 
 
+def time_saves(job: Job, device: torch.device, progress_bar: bool) -> None:
+    """A round is over before its second save, so a long run counts the saving thread's own time."""
+    seconds, save = [], Run._save_own_file
+
+    def timed(run: Run) -> None:
+        start = thread_time()
+        save(run)
+        seconds.append(thread_time() - start)
+
+    with patch.object(Run, "_save_own_file", timed):
+        train(replace(job, steps=STEPS_WITH_SAVES), "CudaIterationTimer", device, progress_bar)
+    print(
+        f"  {'saving':<20}{sum(seconds) / STEPS_WITH_SAVES * 1e6:+9.1f} us on its own thread, in "
+        f"{len(seconds)} saves of {statistics.fmean(seconds) * 1e3:.1f} ms"
+    )
+
+
 def time_marks(device: torch.device, burst: int = 40) -> None:
     """The host's time only: bursts are short, and the wait for the stream is left out."""
     recorder = clocks.open_timebase(device).recorder
@@ -171,9 +191,7 @@ def batch_of(size: int, *shape: int, pinned: bool) -> dict[str, torch.Tensor]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=60, help="of the MLP; ResNet-50 gets a fifth")
-    parser.add_argument(
-        "--steps", type=int, default=200, help="in a round; 10000 span several saves"
-    )
+    parser.add_argument("--steps", type=int, default=200, help="in a round of the MLP")
     parser.add_argument("--progress-bar", action="store_true", help="leave Lightning's bar on")
     arguments = parser.parse_args()
     for name in ("rounds", "steps"):
@@ -193,6 +211,7 @@ def main() -> None:
     mlp = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
     job = Job("Tiny MLP", mlp, batch_of(16, 32, pinned=on_gpu), arguments.steps, arguments.rounds)
     compare(job, device, arguments.progress_bar)
+    time_saves(job, device, arguments.progress_bar)
 
     if not on_gpu or not find_spec("torchvision"):
         print("\nResNet-50: not run, as it needs a GPU and torchvision.")

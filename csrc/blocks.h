@@ -31,11 +31,13 @@ class Blocks {
   explicit Blocks(std::size_t capacity) : capacity_(capacity) {}
 
   void add(const Times& device, std::int64_t step = 0, Nanos start = 0) {
+    const Nanos length = device.of(kWholeIteration).value_or(0);
     if (count_ % width_ == 0) {
       if (blocks_.size() == capacity_) halve();
-      blocks_.push_back({count_, step, start});
+      blocks_.push_back({count_, step, start, 1, length, device});
+    } else {
+      blocks_.back().add(1, length, device);
     }
-    blocks_.back().add(1, device.of(kWholeIteration).value_or(0), device);
     ++count_;
   }
 

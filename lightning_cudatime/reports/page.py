@@ -16,7 +16,7 @@ from lightning_cudatime.storage.rank_file import RankFile
 from lightning_cudatime.storage.saved_run import SavedRun
 from lightning_cudatime.words import counted, duration, printable
 
-_MOST_RANKS_TO_CHOOSE_FROM = 8
+_MOST_RANKS_TO_CHOOSE_FROM = 4  # Each adds a fifth of a second.
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,18 @@ find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
 pybind11_add_module(_core
-  csrc/bindings.cpp
-  csrc/cuda_clock.cpp
-  csrc/driver.cpp
-  csrc/history.cpp
-  csrc/recorder.cpp
-  csrc/trail.cpp
-  csrc/platform_$<IF:$<PLATFORM_ID:Windows>,windows,posix>.cpp
+  csrc/clocks/cuda_clock.cpp
+  csrc/clocks/driver.cpp
+  csrc/clocks/platform_$<IF:$<PLATFORM_ID:Windows>,windows,posix>.cpp
+  csrc/marks/marker.cpp
+  csrc/marks/recorder.cpp
+  csrc/python/bindings.cpp
+  csrc/python/listener.cpp
+  csrc/python/watch.cpp
+  csrc/statistics/history.cpp
+  csrc/statistics/trail.cpp
 )
+target_include_directories(_core PRIVATE csrc)
 target_compile_features(_core PRIVATE cxx_std_17)
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})
 if(NOT MSVC)

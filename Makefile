@@ -5,7 +5,8 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 
 BIN := $(VENV)/bin
-CPP := $(wildcard csrc/* tests/simulated_driver/*.cpp)
+CORE := $(wildcard csrc/*.h csrc/*/*)
+CPP := $(CORE) tests/simulated_driver/driver.cpp
 GPUS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())")
 
 .PHONY: demo test lint format benchmark scoreboard scale picture
@@ -44,7 +45,7 @@ $(VENV)/.torch:
 	$(BIN)/pip install --quiet "$(TORCH)"
 	touch $@
 
-$(VENV)/.installed: $(VENV)/.torch pyproject.toml setup.py CMakeLists.txt $(wildcard csrc/*)
+$(VENV)/.installed: $(VENV)/.torch pyproject.toml setup.py CMakeLists.txt $(CORE)
 	$(BIN)/pip install --quiet --editable ".[report]"
 	touch $@
 

@@ -62,7 +62,9 @@ def main() -> None:
     untimed = instructions_a_step(NO_TIMER, arguments.keep)
     print(f"{NO_TIMER:<20}{untimed:12,.0f} instructions an iteration", flush=True)
     for timer in arguments.timers or [OURS]:
-        print(f"{timer:<20}{instructions_a_step(timer, arguments.keep) - untimed:+12,.0f}", flush=True)
+        print(
+            f"{timer:<20}{instructions_a_step(timer, arguments.keep) - untimed:+12,.0f}", flush=True
+        )
 
 
 if __name__ == "__main__":

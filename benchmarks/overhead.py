@@ -74,7 +74,9 @@ def play(workload: Workload, rounds: int, steps: int, bar: bool) -> dict[str, li
     players, processes = {}, []
     for timer in TIMERS:
         players[timer], its_end = fork.Pipe()
-        processes.append(fork.Process(target=take_turns, args=(workload, timer, its_end, steps, bar)))
+        processes.append(
+            fork.Process(target=take_turns, args=(workload, timer, its_end, steps, bar))
+        )
         processes[-1].start()
         its_end.close()
     turns: dict[str, list[Turn]] = {timer: [] for timer in TIMERS}

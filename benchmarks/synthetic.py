@@ -1,20 +1,19 @@
 """Writes the run folder of a DDP job that never ran: made-up times, through the real recorder."""
 
 import random
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 
-from lightning_cudatime import _core, clocks, phases
-from lightning_cudatime.books import Books
-from lightning_cudatime.host_calls import HostCalls
-from lightning_cudatime.inputs import InputWatch
-from lightning_cudatime.rank_report import Work
+from lightning_cudatime import _core, phases
+from lightning_cudatime.engine.books import Books
+from lightning_cudatime.failures import Fuse
+from lightning_cudatime.marks import clocks
+from lightning_cudatime.marks.instruments import Instruments, Place
+from lightning_cudatime.options import Options
 from lightning_cudatime.storage.journal import Journal
 from lightning_cudatime.storage.names import new_run_id
 from lightning_cudatime.storage.rebuilding import rebuild
@@ -25,7 +24,8 @@ from lightning_cudatime.summary import Payer
 _SERIES = ("train", None)
 _MILLISECOND = 10**6
 _RANKS_PER_HOST = 8
-_BATCH_SIZE = 32
+_BATCH = torch.empty(32)
+_OPTIONS = Options(True, True, True, ("mean",), None, False, None, None)
 
 
 @dataclass(frozen=True)
@@ -59,28 +59,14 @@ class _Rank:
         self._recorder = recorder = _core.Recorder(
             _core.HostClock(), 4096, phases.PARENTS, lambda: self._now, clocks._RULES
         )
-        self._calls = calls = HostCalls(recorder, rank)
-        regions = (f"{phases.REGION_PREFIX}layer {number}" for number in range(plan.regions))
-        columns = [*phases.NAMES, *regions]
-        trainer = SimpleNamespace(
-            global_rank=rank,
-            world_size=plan.ranks,
-            strategy=SimpleNamespace(root_device=torch.device("cpu")),
-        )
-        timing = SimpleNamespace(
-            host_calls=calls,
-            work=self,
-            inputs=defaultdict(partial(InputWatch, can_pin=False)),
-            core_wait=None,
-            hider_of_waits=None,
-        )
-        self._batches = 0
-        self._books = Books(trainer, run_id, clocks.Timebase(recorder, False), timing, columns)
-        self._journal = Journal(folder, recorder, run_id, rank, columns, lambda: calls.payers)
-
-    def work(self, _series: object, skipped: int = 0) -> Work:
-        batches = self._batches - skipped
-        return Work(batches, {"samples": float(_BATCH_SIZE * batches)})
+        place = Place(rank, plan.ranks, torch.device("cpu"))
+        timebase = clocks.Timebase(recorder, is_cuda=False)
+        instruments = Instruments(place, timebase, _OPTIONS, None, Fuse("timing", rank))
+        self._calls, self._work = instruments.host_calls, instruments.work
+        columns = instruments.regions.column_names
+        columns += (f"{phases.REGION_PREFIX}layer {number}" for number in range(plan.regions))
+        self._books = Books(instruments, run_id, "fit")
+        self._journal = Journal(folder, recorder, run_id, rank, columns, lambda: self._calls.payers)
 
     def train(self) -> Totals:
         plan = self._plan
@@ -98,7 +84,7 @@ class _Rank:
         recorder.begin(phases.STEP_SYNC if self._plan.ranks > 1 else phases.DATA)
         recorder.set_step(step)
         recorder.count(_SERIES)
-        self._batches += 1
+        self._work.count(_SERIES, _BATCH, 1)
         for phase, ms in self._phases(step):
             recorder.mark(phase)
             if phase == phases.FORWARD:

@@ -1,22 +1,24 @@
-"""GPU-accurate iteration timing for PyTorch Lightning."""
+"""GPU-accurate iteration timing for PyTorch Lightning, Fabric and plain loops."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["CudaIterationTimer", "Summary", "load", "region"]
+__all__ = ["CudaIterationTimer", "LoopTimer", "Summary", "load", "region"]
 
 if TYPE_CHECKING:
     from lightning_cudatime.callback import CudaIterationTimer
-    from lightning_cudatime.loading import load
-    from lightning_cudatime.regions import region
+    from lightning_cudatime.marks.regions import region
+    from lightning_cudatime.storage.loading import load
     from lightning_cudatime.summary import Summary
+    from lightning_cudatime.timer import LoopTimer
 else:
     # On first use: torch takes seconds to import, and reading a run does not need it.
     _MODULE_OF = {
         "CudaIterationTimer": "callback",
+        "LoopTimer": "timer",
         "Summary": "summary",
-        "load": "loading",
-        "region": "regions",
+        "load": "storage.loading",
+        "region": "marks.regions",
     }
 
     def __getattr__(name: str) -> object:

@@ -1,18 +1,20 @@
-"""The callback: Lightning's hooks in, one `Run` for each trainer at work."""
+"""The callback: Lightning's hooks in, one run for each trainer at work."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakKeyDictionary
 
-from lightning_cudatime.namespaces import Callback
+from lightning_cudatime.adapters.trainer_run import TrainerRun
+from lightning_cudatime.adapters.trainer_timing import BatchCounts
+from lightning_cudatime.failures import Fuse, leaves_no_traceback
 from lightning_cudatime.options import Options, parse_dirpath, parse_reductions
 from lightning_cudatime.phases import Loader, Stage
-from lightning_cudatime.run import Run
-from lightning_cudatime.summary import Status, Summary
-from lightning_cudatime.timing import BatchCounts
+from lightning_cudatime.probes.namespaces import Callback
+from lightning_cudatime.summary import Method, Status, Summary
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
@@ -90,7 +92,7 @@ class CudaIterationTimer(Callback):
         return summary
 
     def _forget_runs(self) -> None:
-        self._runs: dict[Trainer, Run] = {}
+        self._runs: dict[Trainer, TrainerRun] = {}
         # Kept between runs, so that `validate` after `fit` does not take a key's steps back.
         self._batch_counts: WeakKeyDictionary[Trainer, BatchCounts] = WeakKeyDictionary()
 
@@ -106,25 +108,27 @@ class CudaIterationTimer(Callback):
         self._close_run(trainer, "interrupted", prints=False)
         self._last_summary = None
         batch_counts = self._batch_counts.setdefault(trainer, BatchCounts())
-        method = getattr(stage, "value", stage)  # Lightning passes an enum.
-        self._runs[trainer] = Run(self, trainer, method, self._options, batch_counts)
+        method = cast(Method, getattr(stage, "value", stage))  # Lightning passes an enum.
+        start = Fuse("starting", trainer.global_rank).protect(TrainerRun)
+        if run := start(self, trainer, method, self._options, batch_counts):
+            self._runs[trainer] = run
+            run.last_resort.run(run.attach, partial(self._interrupt, trainer))
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if run := self._runs.get(trainer):
-            run.finish()
+            run.last_resort.run(run.finish)
         self._close_run(trainer, "finished", prints=True)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        # Lightning calls no teardown after this. A traceback should not have a table in its way.
-        prints = isinstance(exception, KeyboardInterrupt | SystemExit)
-        self._close_run(trainer, "interrupted", prints=prints)
+        self._interrupt(trainer, exception)  # Lightning calls no teardown after this.
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._finish_batch(trainer, "train", None, batch)
+        if run := self._runs.get(trainer):
+            run.finish_batch("train", None, batch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._finish_epoch(trainer, "train")
@@ -182,7 +186,7 @@ class CudaIterationTimer(Callback):
 
     def _start_evaluation(self, trainer: Trainer, stage: Stage) -> None:
         if run := self._runs.get(trainer):
-            run.start_evaluation(stage)
+            run.last_resort.run(run.start_evaluation, stage)
 
     def _finish_batch(self, trainer: Trainer, stage: Stage, loader: Loader, batch: Any) -> None:
         if run := self._runs.get(trainer):
@@ -190,8 +194,11 @@ class CudaIterationTimer(Callback):
 
     def _finish_epoch(self, trainer: Trainer, stage: Stage) -> None:
         if run := self._runs.get(trainer):
-            run.finish_epoch(stage)
+            run.last_resort.run(run.finish_epoch, stage)
+
+    def _interrupt(self, trainer: Trainer, exception: BaseException) -> None:
+        self._close_run(trainer, "interrupted", prints=leaves_no_traceback(exception))
 
     def _close_run(self, trainer: Trainer, status: Status, *, prints: bool) -> None:
         if run := self._runs.pop(trainer, None):
-            self._last_summary = run.close(status, prints=prints)
+            self._last_summary = run.last_resort.run(run.close, status, prints=prints)

@@ -18,7 +18,7 @@ _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = vars(_parser().parse_args(argv))
-    from lightning_cudatime import commands
+    from lightning_cudatime.reports import commands
 
     try:
         status: int = getattr(commands, arguments.pop("command"))(**arguments)
@@ -42,7 +42,7 @@ class _Parser(ArgumentParser):
 
 
 def _parser() -> ArgumentParser:
-    parser = _Parser(_PROGRAM, description="Reads the runs that CudaIterationTimer has saved.")
+    parser = _Parser(_PROGRAM, description="Reads the runs that the timer has saved.")
     subparsers = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str) -> ArgumentParser:

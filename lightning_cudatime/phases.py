@@ -10,6 +10,8 @@ Loader = int | None
 
 SeriesKey = tuple[str, Loader]  # A stage and one of its loaders
 
+Quantity = Literal["samples", "tokens", "flops"]  # Of work
+
 SECONDS_PER_NANOSECOND: Final = 1e-9
 
 

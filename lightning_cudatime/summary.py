@@ -10,6 +10,9 @@ FORMAT: Final = 1
 # "interrupted" is by an exception. The files of a run that was killed go on saying "running".
 Status = Literal["running", "finished", "interrupted"]
 
+# The Trainer's method, or "loop" for a LoopTimer's run.
+Method = Literal["fit", "validate", "test", "predict", "loop"]
+
 PayerKind = Literal[
     "callback",
     "progress_bar",
@@ -233,10 +236,11 @@ class Finding:
 
 @dataclass(frozen=True)
 class Summary:
-    """One call of `fit`, `validate`, `test` or `predict`."""
+    """One call of `fit`, `validate`, `test` or `predict`, or the life of one LoopTimer."""
 
     format: int
     id: str
+    method: Method
     status: Status
     clock: Literal["cuda", "host"]
     world_size: int

@@ -160,4 +160,4 @@ def hooks(name="Hooks", **functions):
 
 def timer_warnings(record):
     messages = (str(warning.message) for warning in record)
-    return [message for message in messages if message.startswith("CudaIterationTimer")]
+    return [message for message in messages if message.startswith("lightning-cudatime")]

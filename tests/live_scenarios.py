@@ -8,7 +8,9 @@ import pytest
 import torch.distributed as dist
 
 from jobs import Stream, hooks
-from lightning_cudatime import CudaIterationTimer, live, mailbox
+from lightning_cudatime import CudaIterationTimer
+from lightning_cudatime.engine import live
+from lightning_cudatime.ranks import mailbox
 from rank_scenarios import RANK, ddp_trainer, play_all
 from virtual_time import gpu
 from wait_scenarios import Network, in_lockstep
@@ -24,7 +26,7 @@ def scenario(function):
 def finish_errands():
     """Virtual time would otherwise leave the timer's thread far behind."""
     for thread in threading.enumerate():
-        if thread.name == "CudaIterationTimer":
+        if thread.name == "lightning-cudatime":
             thread.join()
 
 
@@ -79,7 +81,7 @@ def store_fails(world):
         raise dist.DistNetworkError("connection reset")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mailbox.probes, "own_store_connection", refuse)
+        patch.setattr(mailbox.of_torch, "own_store_connection", refuse)
         return endless(world, "fails", steps=40, slow_from=0)
 
 
@@ -91,8 +93,8 @@ def notes_threads(world):
         return lambda *args: (threads.add(threading.current_thread().name), method(*args))[1]
 
     with pytest.MonkeyPatch.context() as patch:
-        connect = noted(mailbox.probes.own_store_connection)
-        patch.setattr(mailbox.probes, "own_store_connection", connect)
+        connect = noted(mailbox.of_torch.own_store_connection)
+        patch.setattr(mailbox.of_torch, "own_store_connection", connect)
         for name in ("post", "collect"):
             patch.setattr(mailbox.Mailbox, name, noted(getattr(mailbox.Mailbox, name)))
         trainer = endless(world, "threads", steps=25, slow_from=99)

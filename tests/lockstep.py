@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from jobs import readable
-from lightning_cudatime import _core, clocks, phases
+from lightning_cudatime import _core, phases
 from lightning_cudatime.diagnosis import diagnose
+from lightning_cudatime.marks import clocks
+from lightning_cudatime.statistics.windows import window_of
 from lightning_cudatime.summary import Payer
-from lightning_cudatime.windows import window_of
 
 SERIES = ("train", None)
 PAYERS = [Payer("callback", "Slow")]
@@ -29,10 +30,11 @@ class _Rank:
 
     def work(self, place, ms):
         self.recorder.mark(PHASE_OF[place])
+        enter, leave = self.recorder.call_listeners(0)
         if place == "callback":
-            self.recorder.enter_call(0)
+            enter()
         self.now += round(ms * 1e6)
-        self.recorder.leave_call(0)
+        leave()
 
 
 def _meet(ranks, ms=0):

@@ -16,7 +16,8 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
 
 from jobs import Loader, MemoryLogger, Model, Stream, hooks, make_trainer, timer_warnings
-from lightning_cudatime import CudaIterationTimer, marking, region
+from lightning_cudatime import CudaIterationTimer, region
+from lightning_cudatime.marks.instruments import Instruments
 from virtual_time import CudaWorld, gpu, host
 
 RANK = int(os.environ.get("RANK", "0"))
@@ -267,7 +268,7 @@ def driver_fails_on_one_rank(world):
 def timing_fails_on_one_rank(world):
     with pytest.MonkeyPatch.context() as patch:
         if RANK == 0:
-            patch.setattr(marking.Marker, "start_step", lambda _: 1 / 0)
+            patch.setattr(Instruments, "look", lambda _: 1 / 0)
         saver = ModelCheckpoint("steps", monitor="train/iter_time", every_n_train_steps=1)
         trainer = ddp_trainer(CudaIterationTimer(), saver, max_epochs=2, enable_checkpointing=True)
         trainer.fit(Model(10), Loader(3))
@@ -287,7 +288,7 @@ def counts_collectives(world):
 
     report = hooks(on_train_end=lambda t: t.logger.log_metrics({"collectives at": calls}))
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("all_reduce", "all_gather", "all_gather_object", "gather", "reduce"):
+        for name in ("all_reduce", "all_gather", "all_gather_into_tensor", "gather", "reduce"):
             patch.setattr(torch.distributed, name, counted(getattr(torch.distributed, name)))
         trainer = ddp_trainer(CudaIterationTimer(), report, max_epochs=2, log_every_n_steps=1)
         trainer.fit(Model(), Stream(5))  # Lightning would all-reduce a length.

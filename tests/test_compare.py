@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from jobs import Loader, Model, hooks, ms
-from lightning_cudatime.noise import noise_of
+from lightning_cudatime.statistics.noise import noise_of
 from saved_runs import FORMAT_1, command, complaint, saved
 from virtual_time import gpu
 

@@ -20,7 +20,7 @@ def test_nothing_waits_inside_a_loop(cuda):
         last - first for first, last in zip(seen[0], seen[-1], strict=True)
     )
     assert (waits, creations, host_time) == (0, 0, 100 * 6_000_000)
-    assert unanswered == 100  # One look in each iteration: no spinning.
+    assert unanswered == 100 // 9  # One look in 50 ms: no spinning.
     assert marks == 7 * 100 + 1  # And one tie of the clocks.
     assert cuda.timer_sleeps == 1  # At the epoch's end.
     assert logged["train/iter_time_sum"] == ms(6 + 101 * 100)
@@ -28,7 +28,7 @@ def test_nothing_waits_inside_a_loop(cuda):
 
 def test_short_iterations_share_a_look_at_the_device_and_none_is_lost(cuda):
     logger = fit(Model(2), Loader(100, fetch_ms=1), log_every_n_steps=1)
-    assert cuda.count("not ready") == 100 // 5 + 1
+    assert cuda.count("not ready") == 100 // 50 + 1
     assert logger.steps("train/iter_time_step") == list(range(100))
 
 

@@ -1,4 +1,4 @@
-"""csrc/driver.h declares the driver in its own words. They must agree with NVIDIA's."""
+"""csrc/clocks/driver.h declares the driver in its own words. They must agree with NVIDIA's."""
 
 import os
 import re
@@ -16,7 +16,7 @@ PRELUDE = """
 #include <cuda.h>
 #include <string_view>
 #include <type_traits>
-#include "driver.h"
+#include "clocks/driver.h"
 using namespace cudatime::cuda;
 
 // Our name for each of NVIDIA's types.
@@ -45,7 +45,7 @@ static_assert(std::is_same_v<decltype(ours(&cuGetErrorName)), int (*)(int, const
 
 @pytest.mark.skipif(not (INCLUDE / "cuda.h").exists(), reason="no CUDA toolkit (set CUDA_HOME)")
 def test_declarations_match_cuda_h():
-    header = (CSRC / "driver.h").read_text()
+    header = (CSRC / "clocks/driver.h").read_text()
     calls = re.findall(r"^  Call<.*> (\w+)\{library, (.*)\};$", header, re.MULTILINE)
     assert len(calls) == header.count("  Call<") > 10
 

@@ -11,15 +11,10 @@ from pytorch_lightning.profilers import PassThroughProfiler
 
 import simulated_driver
 from jobs import Loader, MemoryLogger, Model, fit, hooks, make_trainer, ms, timer_warnings
-from lightning_cudatime import (
-    CudaIterationTimer,
-    _core,
-    books,
-    clocks,
-    marking,
-    probes,
-    reporting,
-)
+from lightning_cudatime import CudaIterationTimer, _core
+from lightning_cudatime.engine import own_figures, reporting
+from lightning_cudatime.marks import clocks, instruments
+from lightning_cudatime.probes import trainer_taps
 from lightning_cudatime.reports import table
 
 
@@ -116,7 +111,7 @@ def test_logger_that_raises_on_our_rows_affects_no_other(cpu):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(clocks, "open_timebase"), (probes, "CallTap"), (marking.Marker, "start_step")],
+    [(clocks, "open_timebase"), (trainer_taps, "CallTap"), (instruments, "CoreWait")],
 )
 @pytest.mark.parametrize("monitor", ["train/data_time", "validation/compute_time_epoch"])
 def test_bug_in_the_timer(cpu, monkeypatch, owner, name, monitor):
@@ -133,7 +128,7 @@ def test_bug_in_the_timer(cpu, monkeypatch, owner, name, monitor):
     [
         (reporting, "summarize"),
         (reporting, "diagnose"),
-        (books, "find_unsteady"),
+        (own_figures, "find_unsteady"),
         (table, "duration"),
         (json, "dumps"),
     ],

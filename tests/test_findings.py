@@ -16,8 +16,9 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from jobs import Loader, MemoryLogger, Model, hooks, make_trainer, ms, slow_backward, summarize
-from lightning_cudatime import CudaIterationTimer, cores
+from lightning_cudatime import CudaIterationTimer
 from lightning_cudatime.diagnosis import diagnose
+from lightning_cudatime.marks import cores
 from virtual_time import gpu, host, sync
 
 

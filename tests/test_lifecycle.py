@@ -19,7 +19,8 @@ from pytorch_lightning.cli import LightningCLI
 from pytorch_lightning.tuner import Tuner
 
 from jobs import QUIET, Loader, Model, Steps, fit, hooks, make_trainer, ms
-from lightning_cudatime import CudaIterationTimer, regions
+from lightning_cudatime import CudaIterationTimer
+from lightning_cudatime.marks import regions
 
 
 def wrapped_methods(trainer):

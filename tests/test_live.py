@@ -8,7 +8,8 @@ import pytest
 
 import live_scenarios
 from jobs import Loader, Model, Stream, hooks, summarize, timer_warnings
-from lightning_cudatime import CudaIterationTimer, live
+from lightning_cudatime import CudaIterationTimer
+from lightning_cudatime.engine import live
 from live_scenarios import finish_errands
 from torchrun import outcomes_of
 from virtual_time import host
@@ -35,7 +36,7 @@ def watch(model, loader, *callbacks, timer=None, **arguments):
 
 
 def news(capsys):
-    return capsys.readouterr().out.split("CudaIterationTimer: 1 rank")[0]
+    return capsys.readouterr().out.split("lightning-cudatime: 1 rank")[0]
 
 
 def test_file_is_current_and_a_costly_finding_is_printed_once(either_clock, capsys):
@@ -45,7 +46,7 @@ def test_file_is_current_and_a_costly_finding_is_printed_once(either_clock, caps
     assert all(later - earlier < 22 for earlier, later in zip([0, *walls], walls, strict=False))
     assert {summary["findings"][0]["kind"] for summary in versions} == {"input_bound"}
     assert news(capsys).count("input_bound") == 1
-    assert "CudaIterationTimer" not in [thread.name for thread in threading.enumerate()]
+    assert "lightning-cudatime" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_small_costs_and_a_warm_up_are_not_printed(cpu, capsys):
@@ -139,4 +140,4 @@ def test_store_that_fails_gives_one_warning_and_leaves_the_file_current(job):
 
 def test_store_is_used_off_the_training_thread_only(job):
     for rank in job["notes_threads"].ranks:
-        assert rank["rows"][-1][1] == {"threads": ["CudaIterationTimer"]}
+        assert rank["rows"][-1][1] == {"threads": ["lightning-cudatime"]}

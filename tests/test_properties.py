@@ -1,6 +1,5 @@
 """What holds for any order of hooks, and for any split of the samples over ranks."""
 
-import contextlib
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,11 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_cudatime import _core
-from lightning_cudatime.distributed import pack, unpack
-from lightning_cudatime.marking import Marker, UnheardBatchError
 from lightning_cudatime.phases import COMPUTE, DATA, ITERATION, NAMES, OTHER, PARENTS, SYNC
-from lightning_cudatime.statistics import Tally
-from lightning_cudatime.step_marking import StepMarker
+from lightning_cudatime.ranks.meeting import pack, unpack
+from lightning_cudatime.statistics.tally import Tally
 from virtual_time import CudaWorld
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
@@ -26,10 +23,12 @@ def events_of(marker_type, *others):
     return [name for name in vars(marker_type) if not name.startswith("_") and name not in others]
 
 
-LOOP_EVENTS = events_of(Marker, "enter_loop", "leave_loop")
-STEP_EVENTS = events_of(StepMarker, "follow_gradients", "start", "stop")
+LOOP_EVENTS = events_of(
+    _core.Marker, "enter_loop", "leave_loop", "abandon_loop", "finish_batch", "step"
+)
+STEP_EVENTS = events_of(_core.StepMarker)
 BEFORE_STEP = ["start_fetch", "start_transfer", "stop_transfer"]
-USUAL_ORDER = [*BEFORE_STEP, "start_step", "stop_step", "finish_batch"]
+USUAL_ORDER = [*BEFORE_STEP, "start_step", "stop_step", "finish_training_batch"]
 
 delays = st.integers(0, 9)
 noise = st.lists(st.sampled_from(LOOP_EVENTS + STEP_EVENTS * 3), max_size=6)
@@ -49,11 +48,10 @@ def test_phases_are_never_negative_and_add_up(driver_library, events):
     world = CudaWorld(driver_library)
     clock = _core.CudaClock(0, lambda: 0, driver_library)
     recorder = _core.Recorder(clock, 512, PARENTS, world.now)
-    marker = Marker(recorder)
+    marker = _core.Marker(recorder, NAMES)
     marker.enter_loop("train", augments=True)
     for event, host_ms, gpu_ms in events:
-        with contextlib.suppress(UnheardBatchError):
-            getattr(marker.step if event in STEP_EVENTS else marker, event)()
+        getattr(marker.step if event in STEP_EVENTS else marker, event)()
         world.host(host_ms)
         world.gpu(gpu_ms)
     for event in ["end_iteration", *USUAL_ORDER]:  # So that there is at least one

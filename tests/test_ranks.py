@@ -219,8 +219,8 @@ def test_failed_rank_still_joins(job, name, failing_rank):
     assert [len(warnings) for warnings in outcome.warnings] == expected
 
 
-def test_three_collectives_an_epoch_and_none_in_the_loop(job):
-    assert job["counts_collectives"].logger.last["collectives at"] == [5] * 3 + [10] * 3
+def test_four_collectives_an_epoch_and_none_in_the_loop(job):
+    assert job["counts_collectives"].logger.last["collectives at"] == [5] * 4 + [10] * 4
 
 
 def test_ddp_spawn():

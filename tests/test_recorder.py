@@ -239,13 +239,14 @@ def test_region_across_iterations_counts_in_neither(world):
 
 def test_calls_that_overlap_or_lack_a_start(world):
     recorder = world.recorder()
-    recorder.leave_call(3)
-    recorder.enter_call(1)
+    enter, leave = zip(*map(recorder.call_listeners, range(4)), strict=True)
+    leave[3]()
+    enter[1]()
     world.host(2)
-    recorder.enter_call(2)
-    recorder.leave_call(1)
+    enter[2]()
+    leave[1]()
     world.host(5)
-    recorder.leave_call(2)
+    leave[2]()
     assert sums(recorder.outside_calls().before_first) == {1: 2 * MS, 2: 5 * MS}
 
 

@@ -17,7 +17,8 @@ from pytorch_lightning.tuner import Tuner
 
 import lightning_cudatime
 from jobs import Loader, MemoryLogger, Model, hooks, make_trainer, ms, summarize, timer_warnings
-from lightning_cudatime import CudaIterationTimer, Summary, load, region, reporting, saving
+from lightning_cudatime import CudaIterationTimer, Summary, load, region
+from lightning_cudatime.engine import reporting, saving
 from lightning_cudatime.storage.run_folder import RunFolder
 from saved_runs import command, rank_file, records_in, saved, wait_until
 from virtual_time import gpu, sync
@@ -323,4 +324,10 @@ def test_odd_values_from_the_user_can_be_read_back(cpu):
 
 
 def test_public_names():
-    assert lightning_cudatime.__all__ == ["CudaIterationTimer", "Summary", "load", "region"]
+    assert lightning_cudatime.__all__ == [
+        "CudaIterationTimer",
+        "LoopTimer",
+        "Summary",
+        "load",
+        "region",
+    ]

@@ -26,7 +26,8 @@ from jobs import (
     summarize,
     timer_warnings,
 )
-from lightning_cudatime import CudaIterationTimer, Summary, region, saving
+from lightning_cudatime import CudaIterationTimer, Summary, region
+from lightning_cudatime.engine import saving
 from lightning_cudatime.words import duration
 from virtual_time import gpu, host
 
@@ -161,7 +162,7 @@ def test_run_that_ends_early_keeps_its_figures(cuda, capsys, error, prints):
 
 
 TABLE = """
-CudaIterationTimer: 1 rank, GPU clock
+lightning-cudatime: 1 rank, GPU clock
 
 train, 40 iterations                        mean       p95 share
   iter_time                             52.50 ms  40.00 ms  100% ██████████████
@@ -232,14 +233,14 @@ def test_table_keeps_to_the_longest_regions(cpu, capsys):
                 region(f"layer {index}")(gpu)(index)
 
     summarize(HasMany(), Loader(1), method="test")
-    printed = capsys.readouterr().out.split("CudaIterationTimer")[-1]
+    printed = capsys.readouterr().out.split("lightning-cudatime")[-1]
     assert re.findall(r"region/layer (\d)", printed) == list("876543")
     assert "3 shorter regions are not shown." in printed
 
 
 def test_table_comes_after_the_progress_bar(cpu, capsys):
     summarize(Model(), Loader(2), callbacks=[RichProgressBar()], enable_progress_bar=True)
-    before, after = capsys.readouterr().out.split("CudaIterationTimer")
+    before, after = capsys.readouterr().out.split("lightning-cudatime")
     assert ("Epoch" in before, "Epoch" in after) == (True, False)
 
 

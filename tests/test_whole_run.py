@@ -4,7 +4,7 @@ import pytest
 
 from jobs import Loader, Model, Stream, hooks, ms, summarize
 from lightning_cudatime import CudaIterationTimer
-from lightning_cudatime.unsteady import count_warm_up
+from lightning_cudatime.statistics.unsteady import count_warm_up
 from virtual_time import host
 
 

@@ -6,7 +6,9 @@ from types import SimpleNamespace
 import torch
 
 import simulated_driver
-from lightning_cudatime import _core, clocks, probes, timing
+from lightning_cudatime import _core
+from lightning_cudatime.marks import clocks, instruments
+from lightning_cudatime.probes import of_torch
 
 FLAT_PHASES = [0] * 6  # The whole iteration, and five phases directly under it
 
@@ -100,8 +102,8 @@ class CudaWorld(HostWorld):
             clocks, "open_timebase", lambda _: open_timebase(torch.device("cuda", self.device))
         )
         clocks._core.CudaClock = lambda *args: _core.CudaClock(*args, library=self.library)
-        monkeypatch.setattr(probes, "current_stream_getter", lambda _: lambda: self.stream)
-        monkeypatch.setattr(timing, "sleep", self._timer_sleeps)
+        monkeypatch.setattr(of_torch, "current_stream_getter", lambda _: lambda: self.stream)
+        monkeypatch.setattr(instruments, "sleep", self._timer_sleeps)
         return self
 
     def _timer_sleeps(self, seconds):

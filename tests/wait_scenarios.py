@@ -18,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from jobs import Loader, Model, hooks, make_trainer, slow_backward
-from lightning_cudatime import CudaIterationTimer, _core, clocks
+from lightning_cudatime import CudaIterationTimer, _core
+from lightning_cudatime.marks import clocks
 from rank_scenarios import RANK, ddp_trainer, play_all
 from virtual_time import HostWorld, gpu, host
 

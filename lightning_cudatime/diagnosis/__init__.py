@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
-from lightning_cudatime.diagnosis import thresholds as limits
+from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis.iteration_findings import IterationFindings
 from lightning_cudatime.diagnosis.job import Job
 from lightning_cudatime.diagnosis.ranks import Rank

@@ -3,15 +3,55 @@
 from __future__ import annotations
 
 from dataclasses import asdict
-from typing import Final
+from typing import Final, NamedTuple
 
 from lightning_cudatime.diagnosis import causes, legs
 from lightning_cudatime.diagnosis.causes import Cause
-from lightning_cudatime.summary import Input, LoaderSettings, PayerKind
+from lightning_cudatime.summary import Input, LoaderSettings, PayerKind, Summary
 from lightning_cudatime.words import counted, duration, listed
 
+
+class Wording(NamedTuple):
+    """What is put differently for a Trainer and for a loop of the user's own."""
+
+    loop: str
+    for_loop: str
+    augmentation: str
+    transfer: str
+    accumulation: str
+    compression: str
+    no_tuning: str
+    for_validation: str
+
+
+_FOR_TRAINER = Wording(
+    loop="Lightning's loop",
+    for_loop="Drop the callbacks that you can do without, or use larger batches.",
+    augmentation="on_after_batch_transfer",
+    transfer="transfer_batch_to_device",
+    accumulation="Trainer(accumulate_grad_batches=...)",
+    compression="DDPStrategy(ddp_comm_hook=bf16_compress_hook)",
+    no_tuning="Trainer(benchmark=False)",
+    for_validation="Validate on less, with limit_val_batches, or less often, with "
+    "val_check_interval or check_val_every_n_epoch.",
+)
+_FOR_OWN_LOOP = Wording(
+    loop="The code outside the phase blocks",
+    for_loop="Do that work less often. To see which part it is, put each in a region(...).",
+    augmentation="The augment block",
+    transfer="the transfer block",
+    accumulation="gradient accumulation under no_sync()",
+    compression="register_comm_hook(None, bf16_compress_hook)",
+    no_tuning="torch.backends.cudnn.benchmark = False",
+    for_validation="Validate on fewer batches, or less often.",
+)
+
+
+def wording(summary: Summary) -> Wording:
+    return _FOR_OWN_LOOP if summary.method == "loop" else _FOR_TRAINER
+
+
 FOR_AUGMENTATION: Final = "Make it cheaper, or move it into the dataset, where workers hide it."
-FOR_LOOP: Final = "Drop the callbacks that you can do without, or use larger batches."
 FOR_CROWDED_CORES: Final = (
     "The ranks often wait for a free core: give the job more cores, or fewer threads and workers."
 )
@@ -82,9 +122,9 @@ def for_handover(input: Input) -> str:
     )
 
 
-def for_transfer(pinned: bool | None, *, on_gpu: bool) -> str:
-    if not on_gpu:
-        return "Look at what transfer_batch_to_device does, and send less."
+def for_transfer(summary: Summary, pinned: bool | None) -> str:
+    if summary.clock != "cuda":
+        return f"Look at what {wording(summary).transfer} does, and send less."
     if pinned:
         return "Send fewer bytes: keep images as uint8, say, and convert them on the GPU."
     return "Set pin_memory=True in the DataLoader."
@@ -109,9 +149,10 @@ def for_no_lead(leg: str) -> str:
     )
 
 
-def for_exchange(*, on_gpu: bool) -> str:
-    compress = ", or half as much with DDPStrategy(ddp_comm_hook=bf16_compress_hook)"
-    return f"Exchange less often with Trainer(accumulate_grad_batches=...){compress * on_gpu}."
+def for_exchange(summary: Summary) -> str:
+    words = wording(summary)
+    compress = f", or half as much with {words.compression}" * (summary.clock == "cuda")
+    return f"Exchange less often with {words.accumulation}{compress}."
 
 
 def for_stall(leg: str, hook: PayerKind | None) -> str:

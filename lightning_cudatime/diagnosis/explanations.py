@@ -5,8 +5,8 @@ from __future__ import annotations
 from math import ceil, floor, log10
 from typing import Any, NamedTuple
 
+from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import advice, causes, legs
-from lightning_cudatime.diagnosis import thresholds as limits
 from lightning_cudatime.diagnosis.causes import Cause
 from lightning_cudatime.diagnosis.job import Job
 from lightning_cudatime.diagnosis.stalls import Stalls
@@ -82,7 +82,7 @@ def _transfer_bound(job: Job) -> Explanation:
         memory = "pinned" if pinned else "not pinned"
         digits = max(2, 1 - floor(log10(rate)))
         text += f": {size:,} bytes at {rate:.{digits}f} GB/s, from memory that is {memory}"
-    change = advice.for_transfer(pinned, on_gpu=job.summary.clock == "cuda")
+    change = advice.for_transfer(job.summary, pinned)
     evidence = {"time": seconds, "bytes": size, "gigabytes_per_second": rate, "pinned": pinned}
     return Explanation("transfer_bound", legs.TRANSFER, f"{text}. {change}", evidence)
 
@@ -92,14 +92,13 @@ def _overhead_bound(job: Job, cause: Cause) -> Explanation:
     main, phase = stretches[0], logged_name(stretches[0].leg)
     host, device = sum(it.host for it in stretches), sum(it.device for it in stretches)
     name, change = cause.subject, advice.for_hook(main.hook.kind if main.hook else None)
+    words = advice.wording(job.summary)
     if cause == causes.AUGMENTATION:
-        change = advice.FOR_AUGMENTATION
+        name, change = words.augmentation, advice.FOR_AUGMENTATION
     elif cause == causes.LOOP:
         hooks = list(dict.fromkeys(it.hook.name for it in stretches if it.hook))[:_MOST_NAMES]
-        name = "Lightning's loop" + (
-            f", with small hooks such as {listed(hooks)}," if hooks else ""
-        )
-        change = advice.FOR_LOOP
+        name = words.loop + (f", with small hooks such as {listed(hooks)}," if hooks else "")
+        change = words.for_loop
 
     if job.summary.clock == "cuda" and device > host:
         text = f"{duration(device)} of GPU work an iteration is queued in {phase}, "

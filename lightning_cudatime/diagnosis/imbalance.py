@@ -7,8 +7,8 @@ from math import sqrt
 from statistics import NormalDist
 from typing import NamedTuple
 
+from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import causes, legs
-from lightning_cudatime.diagnosis import thresholds as limits
 from lightning_cudatime.diagnosis.causes import Cause
 from lightning_cudatime.diagnosis.ranks import Rank, Straggler
 from lightning_cudatime.diagnosis.stretches import cut

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator
 
+from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import causes, explanations, rank_explanations
-from lightning_cudatime.diagnosis import thresholds as limits
 from lightning_cudatime.diagnosis.causes import Cause
 from lightning_cudatime.diagnosis.explanations import Explanation
 from lightning_cudatime.diagnosis.job import MOST_REPLAYED, Job

@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from math import inf
 from typing import NamedTuple
 
+from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import causes, legs
-from lightning_cudatime.diagnosis import thresholds as limits
 from lightning_cudatime.diagnosis.causes import Cause
 from lightning_cudatime.diagnosis.imbalance import Imbalance, find_imbalance
 from lightning_cudatime.diagnosis.overlap import Overlap

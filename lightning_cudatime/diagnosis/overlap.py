@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
+from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import legs
-from lightning_cudatime.diagnosis import thresholds as limits
 from lightning_cudatime.diagnosis.causes import Cause
 from lightning_cudatime.diagnosis.stretches import (
     Stretch,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import advice, legs
-from lightning_cudatime.diagnosis import thresholds as limits
 from lightning_cudatime.diagnosis.explanations import Explanation
 from lightning_cudatime.diagnosis.imbalance import Imbalance
 from lightning_cudatime.diagnosis.job import Job
@@ -82,7 +82,7 @@ def communication(job: Job, seconds: float) -> Explanation:
         f"Each of the {counted(job.summary.world_size, 'rank')} waits {duration(seconds)} an "
         f"iteration for gradients after its backward, even when it is the last. That part of the "
         f"exchange, {share:.0%} of the iteration, is not hidden behind backward. "
-        f"{advice.for_exchange(on_gpu=job.summary.clock == 'cuda')}"
+        f"{advice.for_exchange(job.summary)}"
     )
     evidence = {"wait": seconds, "exposed_share": share}
     return Explanation("communication_bound", NAMES[SYNC], text, evidence)

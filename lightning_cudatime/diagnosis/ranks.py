@@ -8,8 +8,8 @@ from itertools import chain
 from math import inf, sqrt
 from typing import NamedTuple
 
+from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import legs
-from lightning_cudatime.diagnosis import thresholds as limits
 from lightning_cudatime.summary import Leg, RankRow, Window
 
 _NO_TIME = Leg(1, 0, 0, 0, 0, 0, 0, 0, [])

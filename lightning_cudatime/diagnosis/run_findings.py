@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import advice, legs
-from lightning_cudatime.diagnosis import thresholds as limits
 from lightning_cudatime.phases import WHOLE
 from lightning_cudatime.summary import Finding, FindingKind, StageSummary, Summary
 from lightning_cudatime.words import duration, how_often, listed
@@ -85,7 +85,7 @@ def _warm_up(summary: Summary, name: str, stage: StageSummary) -> Finding:
         f"Warm-up added {duration(cost)} to the first {name} iterations; after it, one takes "
         f"{duration(steady)}. A longer run pays that only once. If it is torch.compile, keep its "
         "cache (TORCHINDUCTOR_CACHE_DIR) between runs; if cuDNN's tuning, set "
-        "Trainer(benchmark=False) for short ones."
+        f"{advice.wording(summary).no_tuning} for short ones."
     )
     return _finding(summary, "startup_bound", name, cost, text, {"name": "warm-up", "times": 1})
 
@@ -115,12 +115,12 @@ def _evaluation(summary: Summary) -> Finding:
     start_up = stage.loader_start.inside_iterations + stage.warm_up.excess  # Findings of their own
     seconds = max(summary.run["validation"] - start_up, 0.0)
     times = stage.loader_start.times
-    schedule = listed(f"{name}={value!r}" for name, value in summary.validation_schedule.items())
+    settings = [f"{name}={value!r}" for name, value in summary.validation_schedule.items()]
+    schedule = f"The Trainer has {listed(settings)}. " if settings else ""
     text = (
         f"Validation ran {how_often(times)} and took {duration(seconds)}, "
         f"{_share(summary, seconds):.0%} of the run, against {duration(summary.run['train'])} of "
-        f"training. The Trainer has {schedule}. Validate on less, with limit_val_batches, or "
-        "less often, with a higher val_check_interval or check_val_every_n_epoch."
+        f"training. {schedule}{advice.wording(summary).for_validation}"
     )
     evidence = {"times": times, **summary.validation_schedule}
     return _finding(summary, "evaluation_bound", "validation", seconds, text, evidence)

@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import legs
-from lightning_cudatime.diagnosis import thresholds as limits
 from lightning_cudatime.diagnosis.ranks import Rank
 from lightning_cudatime.summary import Stall
 

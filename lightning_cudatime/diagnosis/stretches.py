@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import causes, legs
-from lightning_cudatime.diagnosis import thresholds as limits
 from lightning_cudatime.diagnosis.causes import Cause
 from lightning_cudatime.summary import Hook, Leg, Window
 

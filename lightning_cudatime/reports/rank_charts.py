@@ -20,9 +20,9 @@ from lightning_cudatime.reports.style import (
     parts_of,
     titled,
 )
+from lightning_cudatime.statistics.windows import TimedStall
 from lightning_cudatime.storage.rank_file import Block
 from lightning_cudatime.storage.records import MarkedIteration, Marks
-from lightning_cudatime.windows import TimedStall
 from lightning_cudatime.words import duration
 
 _MILLISECONDS = 1e3 * SECONDS_PER_NANOSECOND

@@ -28,7 +28,7 @@ def print_summary(summary: Summary, path: str | None = None) -> None:
 
 def print_news(findings: Iterable[Finding], path: str | None = None) -> None:
     sheet = _SummarySheet()
-    sheet.add_findings("CudaIterationTimer has found, so far", findings)
+    sheet.add_findings("lightning-cudatime has found, so far", findings)
     sheet.print(*_pointer(path))
 
 
@@ -43,7 +43,7 @@ class _SummarySheet(Sheet):
         self._has_bars = self.console.width == WIDTH
 
     def add_summary(self, summary: Summary) -> None:
-        self.add_heading(f"CudaIterationTimer: {outline.setting(summary)}")
+        self.add_heading(f"lightning-cudatime: {outline.setting(summary)}")
         for name, stage in outline.measured_stages(summary).items():
             self._add_phases(summary, name, stage)
             self.add_lines(_remarks(summary, stage), indent=2)

@@ -9,9 +9,9 @@ from dataclasses import replace
 from lightning_cudatime.diagnosis import diagnose
 from lightning_cudatime.phases import SECONDS_PER_NANOSECOND as SECONDS
 from lightning_cudatime.phases import WHOLE
-from lightning_cudatime.statistics import Tally, iterations_in
+from lightning_cudatime.statistics.tally import Tally, iterations_in
 from lightning_cudatime.storage.records import Totals
-from lightning_cudatime.summarizing import Snapshot, summarize
+from lightning_cudatime.summarizing.summarize import Snapshot, summarize
 from lightning_cudatime.summary import Summary
 from lightning_cudatime.words import duration, listed, rank_list
 
@@ -38,7 +38,7 @@ def rebuild(ranks: Sequence[Totals], stored: Summary | None) -> Summary:
         tally.add_stages(totals.own.stages)
     reports = {totals.report.rank: totals.report for totals in ranks}
     first = replace(ranks[0].own, is_ahead_of_others=False)
-    summary = summarize(Snapshot(first, tally, reports))
+    summary = summarize(Snapshot(first, tally, reports.values()))
 
     rows = {row.rank: row for row in [*(stored.ranks if stored else []), *summary.ranks]}
     summary = replace(summary, ranks=[rows[rank] for rank in sorted(rows)])

@@ -10,9 +10,9 @@ from typing import ClassVar, NamedTuple
 
 from lightning_cudatime._core import BINS
 from lightning_cudatime.phases import WHOLE, Stage
-from lightning_cudatime.rank_report import RankReport
-from lightning_cudatime.summarizing import OwnRun
-from lightning_cudatime.windows import TimedStall
+from lightning_cudatime.statistics.rank_report import RankReport
+from lightning_cudatime.statistics.windows import TimedStall
+from lightning_cudatime.summarizing.summarize import OwnRun
 
 
 @dataclass(frozen=True)

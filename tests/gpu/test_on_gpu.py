@@ -15,7 +15,9 @@ from torch.utils.data import DataLoader
 
 from jobs import fit, hooks, slow_backward, summarize
 from kernels import Spins, SpinsInEachPart, batches
-from lightning_cudatime import CudaIterationTimer, clocks, load, region, saving
+from lightning_cudatime import CudaIterationTimer, load, region
+from lightning_cudatime.engine import saving
+from lightning_cudatime.marks import clocks
 from lightning_cudatime.phases import COMPUTE, DATA, ITERATION
 from planted import spin
 from saved_runs import saved

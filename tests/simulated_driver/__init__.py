@@ -14,6 +14,7 @@ _CONTROLS = {
     "pass": (None, c_int64),
     "set_drift": (None, c_int64),
     "use_one_queue": (None,),
+    "hold_queries": (None, c_int),
     "fail": (None, c_char_p, c_int, c_int),
     "set_capturing": (None, c_void_p, c_int),
     "make_current": (None, c_int),
@@ -27,14 +28,14 @@ _CONTROLS = {
 def build(folder, cuda_version=13000):
     library = Path(folder) / f"libsimulated_cuda_{cuda_version}.so"
     source = Path(__file__).with_name("driver.cpp")
-    flags = ["-shared", "-fPIC", f"-DCUDA_VERSION={cuda_version}"]
+    flags = ["-shared", "-fPIC", "-pthread", f"-DCUDA_VERSION={cuda_version}"]
     subprocess.run([*COMPILE, *flags, source, "-o", library], check=True)
     return str(library)
 
 
 def load(library):
     """The library, freshly reset, with its `sim_*` controls typed."""
-    driver = ctypes.PyDLL(library)  # Its calls keep the GIL, which is the driver's only lock.
+    driver = ctypes.PyDLL(library)  # Keeps the GIL, as the core expects of its source of time.
     for name, (result, *arguments) in _CONTROLS.items():
         control = getattr(driver, f"sim_{name}")
         control.restype, control.argtypes = result, arguments

@@ -1,14 +1,19 @@
 // A test double of libcuda: streams that run behind the host on a virtual clock, the driver's rules
 // for contexts, events and graph capture, and a count of every call. It says nothing about speed.
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <mutex>
 #include <string>
+#include <thread>
 #include <vector>
 
 namespace {
@@ -74,6 +79,14 @@ struct Machine {
   Nanos one_queue = 0;  // As with CUDA_DEVICE_MAX_CONNECTIONS=1.
 } machine;
 
+std::mutex one_at_a_time;
+[[maybe_unused]] const int free_in_children = pthread_atfork(
+    [] { one_at_a_time.lock(); }, [] { one_at_a_time.unlock(); }, [] { one_at_a_time.unlock(); });
+
+// As when another thread waits inside the driver, and holds its lock.
+std::atomic<bool> holds_queries = false;
+std::atomic<Nanos> held_queries = 0;
+
 thread_local std::vector<Context*> context_stack;
 thread_local int capture_mode = 0;
 
@@ -105,6 +118,7 @@ int enter(const std::string& call) {
   Fault& fault = machine.fault;
   if (fault.call == call && fault.skip-- == 0) {
     const int code = fault.code;
+    ++machine.counts["faults"];
     if (code == 700 || code == 702 || code == 710 || (code >= 714 && code <= 719)) {
       machine.sticky_error = code;
     }
@@ -141,7 +155,9 @@ Stream& stream_of(int device, Stream* stream) {
 
 }  // namespace
 
+#define LOCK() const std::lock_guard lock(one_at_a_time)
 #define ENTER() \
+  LOCK();       \
   if (const int error = enter(__func__)) return error
 
 extern "C" {
@@ -267,6 +283,12 @@ int cuEventRecord(Event* event, Stream* handle) {
 }
 
 int cuEventQuery(Event* event) {
+  ++held_queries;
+  // Not for ever, so that a caller that holds the GIL fails its test and does not hang it.
+  for (int waited = 0; holds_queries && waited < 10'000; ++waited) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  --held_queries;
   ENTER();
   return status_of(event);
 }
@@ -301,31 +323,61 @@ int cuCtxSynchronize() { return cuStreamSynchronize(nullptr); }
 // The tests' own handles on the machine. They stand for torch and for time, and are not counted.
 
 void sim_reset() {
+  LOCK();
   machine = Machine{};
   for (Context& context : machine.contexts) context.default_stream.context = &context;
   context_stack.clear();
   capture_mode = 0;
+  holds_queries = false;
   *calls_from_children = 0;
 }
 
-Nanos sim_now() { return machine.now; }
-void sim_pass(Nanos time) { machine.now += time; }
-void sim_set_drift(Nanos ppm) { machine.drift_ppm = ppm; }
-void sim_use_one_queue() { machine.one_queue = 1; }
-void sim_fail(const char* call, int skip, int code) { machine.fault = {call, skip, code}; }
-void sim_set_capturing(Stream* stream, int capturing) { stream->capturing = capturing != 0; }
-void sim_make_current(int device) { context_stack = {&machine.contexts.at(device)}; }
+Nanos sim_now() {
+  LOCK();
+  return machine.now;
+}
+void sim_pass(Nanos time) {
+  LOCK();
+  machine.now += time;
+}
+void sim_set_drift(Nanos ppm) {
+  LOCK();
+  machine.drift_ppm = ppm;
+}
+void sim_hold_queries(int holds) {
+  LOCK();
+  holds_queries = holds != 0;
+}
+void sim_use_one_queue() {
+  LOCK();
+  machine.one_queue = 1;
+}
+void sim_fail(const char* call, int skip, int code) {
+  LOCK();
+  machine.fault = {call, skip, code};
+}
+void sim_set_capturing(Stream* stream, int capturing) {
+  LOCK();
+  stream->capturing = capturing != 0;
+}
+void sim_make_current(int device) {
+  LOCK();
+  context_stack = {&machine.contexts.at(device)};
+}
 
 Stream* sim_new_stream(int device, int blocking) {
+  LOCK();
   return &machine.streams.emplace_back(Stream{&machine.contexts.at(device), blocking != 0});
 }
 
 void sim_launch(int device, Stream* handle, Nanos time) {
+  LOCK();
   Stream& stream = stream_of(device, handle);
   stream.busy_until = std::max(stream.busy_until, machine.now) + time;
 }
 
 void sim_catch_up(int device) {
+  LOCK();
   machine.now = std::max(machine.now, stream_of(device, nullptr).busy_until);
   for (const Stream& stream : machine.streams) {
     machine.now = std::max(machine.now, stream.busy_until);
@@ -333,8 +385,10 @@ void sim_catch_up(int device) {
 }
 
 Nanos sim_count(const char* name) {
+  LOCK();
   auto& counts = machine.counts;
   counts["calls from children"] = *calls_from_children;
+  counts["held queries"] = held_queries;
   counts["capture mode"] = capture_mode;
   counts["current device"] = current_context() ? current_context() - machine.contexts.data() : -1;
   counts["retained contexts"] = machine.contexts[0].retained + machine.contexts[1].retained;

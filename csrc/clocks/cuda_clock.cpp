@@ -1,0 +1,153 @@
+#include "clocks/cuda_clock.h"
+
+#include <cmath>
+#include <utility>
+
+#include "clocks/platform.h"
+
+namespace cudatime {
+namespace {
+
+// At 13 us of drift a second, this keeps the drift as small as the error of the tie itself.
+constexpr Nanos kTieInterval = 500'000'000;
+
+// Stream 0 means "of this thread's context", and the thread may have another one or none.
+class InContext {
+ public:
+  InContext(const cuda::Driver& driver, cuda::Context context) : driver_(driver) {
+    cuda::Context current = nullptr;
+    driver.current_context(&current);
+    pushed_ = current != context;
+    if (pushed_) driver.push_context(context);
+  }
+  InContext(const InContext&) = delete;
+  ~InContext() {
+    cuda::Context popped = nullptr;
+    if (pushed_) driver_.pop_context.unchecked(&popped);
+  }
+
+ private:
+  const cuda::Driver& driver_;
+  bool pushed_;
+};
+
+// In any other mode, querying an event invalidates a graph capture that is under way on any thread.
+class InRelaxedCaptureMode {
+ public:
+  explicit InRelaxedCaptureMode(const cuda::Driver& driver) : driver_(driver) {
+    driver.exchange_capture_mode(&mode_);
+  }
+  InRelaxedCaptureMode(const InRelaxedCaptureMode&) = delete;
+  ~InRelaxedCaptureMode() { driver_.exchange_capture_mode.unchecked(&mode_); }
+
+ private:
+  const cuda::Driver& driver_;
+  int mode_ = cuda::kCaptureModeRelaxed;
+};
+
+}  // namespace
+
+CudaClock::CudaClock(int ordinal, CurrentStream current_stream, std::string library)
+    : ordinal_(ordinal), current_stream_(std::move(current_stream)), library_(std::move(library)) {}
+
+CudaClock::~CudaClock() { close(); }
+
+void CudaClock::open(std::size_t slots) {
+  if (driver_) throw std::logic_error("a CudaClock serves one recorder only");
+  owner_process_ = platform::process_id();
+  const cuda::Driver& driver = driver_.emplace(library_);
+  driver.init(0);
+  driver.get_device(&device_, ordinal_);
+  driver.retain_context(&context_, device_);
+
+  const InContext in_context(driver, context_);
+  driver.create_stream(&idle_stream_, cuda::kStreamNonBlocking);
+  driver.create_event(&tie_event_, cuda::kEventDefault);
+  events_.resize(slots);
+  for (cuda::Event& event : events_) driver.create_event(&event, cuda::kEventDefault);
+}
+
+bool CudaClock::record(std::size_t slot, Nanos host) {
+  if (!usable()) return false;
+  const auto stream = reinterpret_cast<cuda::Stream>(current_stream_());
+  if (!usable()) return false;  // That call may let another thread in, which may close the clock.
+  const InContext in_context(*driver_, context_);
+  if (capturing(stream)) return false;  // The event would become a node that nobody can query.
+
+  if (!tied_slot_ && (!tie_recorded_at_ || host - *tie_recorded_at_ >= kTieInterval)) {
+    driver_->record_event(tie_event_, idle_stream_);
+    tied_slot_ = slot;
+    tie_recorded_at_ = host;
+  }
+  driver_->record_event(events_[slot], stream);
+  return true;
+}
+
+std::optional<Reading> CudaClock::read(std::size_t slot, Nanos host) {
+  if (!usable()) throw ClockError("the CUDA clock is closed, or belongs to another process");
+  const InContext in_context(*driver_, context_);
+  const InRelaxedCaptureMode relaxed(*driver_);
+  const cuda::Event event = events_[slot];
+  if (!finished(event)) return std::nullopt;
+
+  // The driver answers in float32, so only the short step from the neighbour is precise.
+  if (last_read_ != nullptr) last_read_at_ += elapsed(last_read_, event);
+  last_read_ = event;
+
+  if (tied_slot_ == slot) {
+    if (finished(tie_event_)) axis_.tie(last_read_at_ - elapsed(tie_event_, event), host);
+    tied_slot_.reset();
+  }
+  return Reading{last_read_at_, axis_.lead(last_read_at_, host)};
+}
+
+void CudaClock::wait_for_driver() noexcept {
+  const std::lock_guard lock(closing_);
+  if (!usable()) return;
+  try {
+    const InContext in_context(*driver_, context_);
+    const InRelaxedCaptureMode relaxed(*driver_);
+    driver_->query_event.unchecked(tie_event_);
+  } catch (const ClockError&) {
+    // A failure that lasts is reported by the next reading.
+  }
+}
+
+void CudaClock::close() noexcept {
+  if (!usable()) return;
+  const std::lock_guard lock(closing_);
+  // Not InContext, which throws: after a fault, as much as possible is still given back.
+  const bool pushed = driver_->push_context.unchecked(context_) == cuda::kSuccess;
+  for (cuda::Event event : events_) {
+    if (event != nullptr) driver_->destroy_event.unchecked(event);
+  }
+  if (tie_event_ != nullptr) driver_->destroy_event.unchecked(tie_event_);
+  if (idle_stream_ != nullptr) driver_->destroy_stream.unchecked(idle_stream_);
+  if (pushed) driver_->pop_context.unchecked(&context_);
+  driver_->release_context.unchecked(device_);
+  context_ = nullptr;
+}
+
+// A forked child, such as a DataLoader worker, inherits this object but must not call the driver.
+bool CudaClock::usable() const {
+  return context_ != nullptr && owner_process_ == platform::process_id();
+}
+
+bool CudaClock::capturing(cuda::Stream stream) const {
+  int status = cuda::kCaptureStatusNone;
+  // Stream 0 answers with an error while a stream that it synchronises with is capturing.
+  return !driver_->capture_status.succeeds(cuda::kCaptureImplicit, stream, &status) ||
+         status != cuda::kCaptureStatusNone;
+}
+
+bool CudaClock::finished(cuda::Event event) const {
+  return driver_->query_event.succeeds(cuda::kNotReady, event);
+}
+
+Nanos CudaClock::elapsed(cuda::Event from, cuda::Event to) const {
+  float milliseconds = 0;
+  driver_->elapsed(&milliseconds, from, to);
+  return std::llround(static_cast<double>(milliseconds) * 1e6);
+}
+
+}  // namespace cudatime

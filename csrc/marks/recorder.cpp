@@ -1,0 +1,255 @@
+#include "marks/recorder.h"
+
+#include <utility>
+
+namespace cudatime {
+namespace {
+
+// An iteration starts only with room for this many marks. Otherwise, in a ring that is nearly full,
+// each would use up the few free slots and then be dropped after all.
+constexpr std::size_t kRoomToBegin = 16;
+
+// Regions leave this part of the ring to the phases.
+constexpr std::size_t kReservedOneIn = 2;
+
+void require(bool holds, const char* what, std::size_t value, const char* rule) {
+  if (!holds) throw std::invalid_argument(what + (' ' + std::to_string(value)) + ' ' + rule);
+}
+
+}  // namespace
+
+Recorder::Recorder(std::shared_ptr<Clock> clock, std::size_t capacity,
+                   const std::vector<Column>& parents, HostTime now, const HistoryRules& rules)
+    : clock_(std::move(clock)),
+      now_(std::move(now)),
+      created_at_(now_()),
+      first_region_(parents.size()),
+      ring_(capacity),
+      ledger_(rules),
+      open_(parents),
+      read_on_device_(parents),
+      read_on_host_(parents) {
+  require(capacity > kRoomToBegin, "capacity", capacity, "has no room for an iteration");
+  for (Column phase = 1; phase < parents.size(); ++phase) {
+    require(parents[phase] < phase, "phase", phase, "does not come after its parent");
+  }
+  try {
+    clock_->open(ring_.slots());
+  } catch (const ClockError& error) {
+    fail(error);
+  }
+}
+
+void Recorder::begin(Column phase) { cross_boundary(checked_phase(phase)); }
+
+void Recorder::mark(Column phase) {
+  if (checked_phase(phase) == phase_ || phase_ == kNoPhase) return;
+  const Mark mark{now_(), {Cut::kPhaseEnds, std::exchange(phase_, phase)}};
+  open_.apply(mark.cut, mark.host);
+  has_all_marks_ = has_all_marks_ && record(mark);
+}
+
+void Recorder::relabel(Column phase) {
+  if (phase_ != kNoPhase) phase_ = checked_phase(phase);
+}
+
+void Recorder::fold(Column phase, Column into) {
+  if (phase_ != kNoPhase) destination_.fold = {checked_phase(phase), checked_phase(into)};
+}
+
+void Recorder::count(const SeriesKey& series) {
+  if (phase_ == kNoPhase) return;
+  destination_.series = &ledger_.series(series);
+  if (!startup_) {
+    startup_ = began_at_ - created_at_;
+    destination_.is_first = true;
+  }
+}
+
+void Recorder::end_row(std::int64_t step) {
+  if (phase_ != kNoPhase) destination_.row_step = step;
+}
+
+void Recorder::end() {
+  if (phase_ != kNoPhase) cross_boundary(kNoPhase);
+}
+
+void Recorder::enter_region(Column region) {
+  OpenRegion& open = open_region(region);
+  if (open.depth++ == 0) open.has_mark = mark_region({Cut::kRegionStarts, region}, true);
+}
+
+void Recorder::leave_region(Column region) {
+  OpenRegion& open = open_region(region);
+  if (open.depth > 0 && --open.depth == 0) mark_region({Cut::kRegionEnds, region}, open.has_mark);
+}
+
+void Recorder::enter_call(Payer payer) { call_stack_.enter(payer, now_()); }
+
+void Recorder::leave_call(Payer payer) {
+  const std::optional<Nanos> length = call_stack_.leave(payer, now_());
+  if (length) calls_.push_back({payer, phase_, *length});
+  if (phase_ == kNoPhase) book_calls(nullptr);
+}
+
+std::vector<Row> Recorder::poll() {
+  read_finished_marks();
+  if (unreported_failure_) throw *std::exchange(unreported_failure_, std::nullopt);
+  return ledger_.take_rows();
+}
+
+Times Recorder::latest(const SeriesKey& series) {
+  return is_open_ ? ledger_.series(series).latest : Times{};
+}
+
+Times Recorder::host_so_far() const {
+  Timeline timeline = open_;
+  timeline.apply({Cut::kPhaseEnds, phase_}, now_());
+  return timeline.times();
+}
+
+std::optional<Column> Recorder::phase() const {
+  return phase_ == kNoPhase ? std::nullopt : std::optional(phase_);
+}
+
+void Recorder::close() noexcept {
+  if (std::exchange(is_open_, false)) clock_->close();
+  for (; ring_.size() > 0; ring_.pop()) {
+    const Mark& mark = ring_.front();
+    read_on_host_.apply(mark.cut, mark.host);
+    if (!mark.ends) continue;
+    if (mark.ends->series != nullptr) mark.ends->series->add_dropped(read_on_host_.times());
+    read_on_host_.start_iteration();
+  }
+  awaited_.clear();
+}
+
+Column Recorder::checked_phase(Column phase) const {
+  require(phase != kWholeIteration && phase < first_region_, "column", phase, "is not a phase");
+  return phase;
+}
+
+Recorder::OpenRegion& Recorder::open_region(Column region) {
+  require(region >= first_region_, "column", region, "is not a region");
+  return regions_[region];
+}
+
+bool Recorder::mark_region(Cut cut, bool on_device) {
+  if (phase_ == kNoPhase) return false;
+  const Mark mark{now_(), cut};
+  open_.apply(cut, mark.host);
+  if (!on_device || !has_all_marks_) return false;
+  const bool recorded = has_room(ring_.slots() / kReservedOneIn) && record(mark);
+  if (!recorded) ++missed_regions_;
+  return recorded;
+}
+
+void Recorder::cross_boundary(Column phase) {
+  began_at_ = now_();
+  const Cut cut{Cut::kPhaseEnds, phase_};
+  const Destination destination = std::exchange(destination_, {});
+  open_.apply(cut, began_at_);
+  phase_ = phase;
+
+  const bool ends_whole = has_all_marks_;
+  const bool can_begin = phase != kNoPhase && has_room(kRoomToBegin);
+  const bool recorded = (ends_whole || can_begin) &&
+                        record({began_at_, cut, ends_whole ? destination : Destination{}});
+  has_all_marks_ = can_begin && recorded;
+
+  if (destination.series != nullptr && ends_whole && recorded) {
+    Iteration& iteration = awaited_.emplace_back();
+    iteration.step = step_;
+    for (const Call& call : calls_) iteration.add(call);
+  } else if (destination.series != nullptr) {
+    destination.series->add_dropped(open_.times());
+  }
+  book_calls(destination.series);
+  open_.start_iteration();
+}
+
+void Recorder::book_calls(Series* series) {
+  auto& outside = startup_ ? ledger_.outside().later : ledger_.outside().before_first;
+  for (const auto& [payer, phase, length] : calls_) {
+    (series != nullptr ? series->period.calls[{payer, phase}] : outside[payer]).add(length);
+  }
+  calls_.clear();
+}
+
+bool Recorder::has_room(std::size_t marks) {
+  if (ring_.room() < marks) read_finished_marks();
+  return is_open_ && ring_.room() >= marks;
+}
+
+bool Recorder::record(const Mark& mark) {
+  try {
+    if (!has_room(1) || !clock_->record(ring_.next_slot(), mark.host)) return false;
+  } catch (const ClockError& error) {
+    fail(error);
+    return false;
+  }
+  ring_.push(mark);
+  return true;
+}
+
+void Recorder::read_finished_marks() {
+  try {
+    for (; ring_.size() > 0; ring_.pop()) {
+      const Mark& mark = ring_.front();
+      const std::optional<Reading> reading = clock_->read(ring_.front_slot(), mark.host);
+      if (!reading) return;
+
+      read_on_device_.apply(mark.cut, reading->device);
+      read_on_host_.apply(mark.cut, mark.host);
+      if (read_on_host_.ended()) add_pass(mark.cut, reading->lead);
+      if (!mark.ends) continue;
+
+      if (mark.ends->series != nullptr) book_measured(*mark.ends);
+      read_on_device_.start_iteration();
+      read_on_host_.start_iteration();
+      read_.legs.clear();
+      read_.length = 0;
+      read_spans_.clear();
+      lead_at_its_start_ = lead_at_legs_start_ = reading->lead;
+    }
+  } catch (const ClockError& error) {
+    fail(error);
+  }
+}
+
+void Recorder::add_pass(Cut cut, Nanos lead) {
+  const bool is_phase = cut.kind == Cut::kPhaseEnds;
+  const Span span{cut.column, *read_on_host_.ended(), *read_on_device_.ended()};
+  if (read_spans_.size() < Trail::kSpansWithRegions * (is_phase ? 2 : 1))
+    read_spans_.push_back(span);
+  if (!is_phase) return;
+
+  const Nanos device = span.device.length(), host = span.host.length();
+  const Nanos exposed =
+      std::clamp<Nanos>(host - std::exchange(lead_at_legs_start_, lead), 0, device);
+  read_.add(Leg{cut.column, device, host, exposed, lead});
+}
+
+void Recorder::book_measured(const Destination& destination) {
+  Iteration iteration = std::move(awaited_.front());
+  awaited_.pop_front();
+  iteration.start = read_on_host_.start() - created_at_;
+  iteration.length = read_.length;
+  iteration.legs = read_.legs;
+  destination.series->trail.add(
+      {0, iteration.step, iteration.start, lead_at_its_start_, read_spans_, iteration.calls},
+      read_on_device_.times());
+  if (const auto& fold = destination.fold) iteration = iteration.folded(fold->first, fold->second);
+  destination.series->history.add(std::move(iteration));
+  destination.series->add_measured(read_on_device_.times(), read_on_host_.times());
+  if (destination.row_step) ledger_.cut_row(*destination.series, *destination.row_step);
+  // Work that was still queued when the first iteration began belongs to the startup.
+  if (destination.is_first) *startup_ += lead_at_its_start_;
+}
+
+void Recorder::fail(const ClockError& error) {
+  unreported_failure_ = error;
+  close();
+}
+
+}  // namespace cudatime

@@ -1,0 +1,117 @@
+#include "statistics/history.h"
+
+#include <array>
+#include <cstdlib>
+#include <tuple>
+
+namespace cudatime {
+namespace {
+
+constexpr std::size_t kNeighbours = 8;  // On each side.
+
+}  // namespace
+
+void History::add(Iteration iteration) {
+  const std::int64_t index = count_++;
+  if (iteration.find(rules_.loader_start) != nullptr) return;
+  last_.push_back({index, std::move(iteration)});
+  if (++unsettled_ <= kNeighbours) return;
+
+  const std::size_t place = last_.size() - unsettled_--;
+  last_[place].stall = judge(place);
+  settle(last_[place]);
+  if (place == kNeighbours) last_.pop_front();
+}
+
+Digest History::whole(std::int64_t warm_up) const {
+  Digest digest = later_;
+  for (const Entry& entry : opening_) {
+    if (entry.index >= warm_up) digest.add(entry.iteration, entry.stall);
+  }
+  return with_unsettled(std::move(digest), warm_up);
+}
+
+std::optional<Digest> History::recent(std::int64_t warm_up) const {
+  if (older_.first_index <= warm_up) return std::nullopt;
+  return with_unsettled(older_.digest, warm_up);
+}
+
+void History::settle(const Entry& entry) {
+  if (entry.index < kOpeningIterations) {
+    opening_.push_back(entry);
+  } else {
+    later_.add(entry.iteration, entry.stall);
+  }
+  if (newer_.length >= rules_.recent_length && newer_.count >= rules_.recent_count) {
+    older_ = std::exchange(newer_, Span{entry.index});
+  }
+  for (Span* span : {&older_, &newer_}) {
+    span->digest.add(entry.iteration, entry.stall);
+    span->length += entry.iteration.length;
+    ++span->count;
+  }
+}
+
+Digest History::with_unsettled(Digest digest, std::int64_t warm_up) const {
+  for (std::size_t place = last_.size() - unsettled_; place < last_.size(); ++place) {
+    if (last_[place].index >= warm_up) digest.add(last_[place].iteration, judge(place));
+  }
+  return digest;
+}
+
+std::optional<Stall> History::judge(std::size_t place) const {
+  const Nanos length = last_[place].iteration.length;
+  if (length < rules_.least_stall) return std::nullopt;
+  const std::size_t first = place - std::min(place, kNeighbours);
+  const std::size_t end = std::min(place + 1 + kNeighbours, last_.size());
+  const Nanos ordinary = std::max(ordinary_length(first, place), ordinary_length(place + 1, end));
+  const Nanos margin =
+      std::max(static_cast<Nanos>((rules_.stall_factor - 1) * static_cast<double>(ordinary)),
+               rules_.least_stall);
+  if (length - ordinary < margin) return std::nullopt;
+  const std::optional<Stall> stall = explain(first, place, end);
+  return stall && stall->excess >= margin ? stall : std::nullopt;
+}
+
+// Phase by phase, so that an update which comes once in many accumulated batches is no excess.
+std::optional<Stall> History::explain(std::size_t first, std::size_t place, std::size_t end) const {
+  const Iteration& iteration = last_[place].iteration;
+  Nanos excess = 0, most = 0;
+  Column phase = kNoPhase;
+  for (const Leg& leg : iteration.legs) {
+    std::vector<Nanos> lengths;
+    for (std::size_t other = first; other < end; ++other) {
+      const Leg* same = other == place ? nullptr : last_[other].iteration.find(leg.phase);
+      if (same != nullptr) lengths.push_back(same->device);
+    }
+    if (lengths.empty()) continue;
+    std::sort(lengths.begin(), lengths.end());
+    const Nanos above_median = leg.device - lengths[(lengths.size() - 1) / 2];
+    excess += above_median;
+    if (above_median > most) std::tie(most, phase) = std::pair(above_median, leg.phase);
+  }
+  if (phase == kNoPhase) return std::nullopt;
+
+  // The nearest in length, not the longest: that may have only waited for the device.
+  std::optional<Payer> payer;
+  Nanos nearest = std::numeric_limits<Nanos>::max();
+  for (const Call& call : iteration.calls) {
+    const Nanos distance = std::abs(call.length - most);
+    if (call.phase != phase || call.length < most / 2 || distance >= nearest) continue;
+    payer = call.payer;
+    nearest = distance;
+  }
+  return Stall{{phase, payer}, excess};
+}
+
+// The upper quartile, so that up to two stalls among the neighbours do not hide this one.
+Nanos History::ordinary_length(std::size_t first, std::size_t end) const {
+  const std::size_t count = end - first;
+  if (count == 0) return 0;
+  std::array<Nanos, kNeighbours> lengths{};
+  for (std::size_t i = 0; i < count; ++i) lengths[i] = last_[first + i].iteration.length;
+  std::sort(lengths.rbegin(), lengths.rend());
+  return lengths[count / 4];
+}
+
+}  // namespace cudatime

@@ -1,0 +1,133 @@
+"""The run of a user's own loop: its wrapped loaders, its blocks, and where the ranks meet."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from threading import get_ident
+from typing import Any, TypeVar, get_args
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_cudatime.adapters.loop_timing import LoopTiming, Pass
+from lightning_cudatime.engine.destination import agree_on_destination
+from lightning_cudatime.engine.run import Run
+from lightning_cudatime.failures import Retry, warn
+from lightning_cudatime.marks.instruments import Place
+from lightning_cudatime.options import Options
+from lightning_cudatime.phases import Stage
+from lightning_cudatime.ranks.collectives import Collectives, has_process_group
+from lightning_cudatime.statistics.keys import epoch_values
+from lightning_cudatime.summary import Payer, Status, Summary
+
+T = TypeVar("T")
+
+
+class LoopRun:
+    def __init__(self, model: nn.Module, device: torch.device, options: Options) -> None:
+        rank, size = (dist.get_rank(), dist.get_world_size()) if has_process_group() else (0, 1)
+        if not has_process_group() and os.environ.get("WORLD_SIZE", "1") != "1":
+            warn(
+                "there is no process group yet, so this LoopTimer takes its rank for the only one."
+            )
+        broadcast = Collectives(device).broadcast if size > 1 else lambda own: own
+        destination = agree_on_destination("loop", rank, options.dirpath, broadcast)
+        wrappers = (it for it in model.modules() if isinstance(it, DistributedDataParallel))
+        inner = next((wrapper.module for wrapper in wrappers), model)
+        log = logging.getLogger("lightning_cudatime")
+        self._run = Run(Place(rank, size, device), destination, options, inner, log)
+        self._options = options
+        self._has_peers = size > 1
+        self._owner = os.getpid(), get_ident()
+        self._timing = timing = LoopTiming(self._run, model)
+        self._fuse = fuse = self._run.instruments.fuse
+        self.last_resort = Retry("the LoopTimer", rank)
+        self.summary = self._run.summary
+        self._start_fetch = fuse.protect(timing.start_fetch)
+        self._stop_fetch = fuse.protect(timing.stop_fetch)
+        self._enter_block = fuse.protect(timing.enter_block)
+        self._leave_block = fuse.protect(timing.leave_block)
+        self._is_closed = self._has_warned_of_thread = False
+        fuse.run(timing.attach)
+
+    def is_timing_here(self) -> bool:
+        return (os.getpid(), get_ident()) == self._owner and not self._is_closed
+
+    def iterate(self, loader: Iterable[T], stage: Stage) -> Iterator[T]:
+        """Starts the loader at once, as `iter` would: it may draw a seed."""
+        if not self.is_timing_here():
+            self._warn_of_thread()
+            return iter(loader)
+        self._fuse.run(self._timing.interrupt)
+        with self._run.instruments.host_calls.watch(Payer("loader_start", stage)):
+            iterator = iter(loader)
+        its_pass = self._fuse.run(self._timing.start_pass, stage, loader, iterator)
+        return self._batches(its_pass) if its_pass else iterator
+
+    def enter_block(self, phase: int) -> None:
+        if self.is_timing_here():
+            self._enter_block(phase)
+
+    def leave_block(self, *, has_failed: bool) -> None:
+        if self.is_timing_here():
+            self._leave_block(has_failed=has_failed)
+
+    def finish_epoch(self) -> dict[str, float]:
+        epoch = self._run.take_epoch(get_args(Stage), of_all_ranks=self._settle())
+        self._run.save_epoch()
+        values: dict[str, float] = {}
+        for of, series in epoch.by_series().items():
+            values |= epoch_values(of, series, self._options)
+        return values
+
+    def finish(self) -> None:
+        self._settle()
+
+    def close(self, status: Status, *, prints: bool) -> Summary | None:
+        self._fuse.run(self._timing.interrupt)
+        self._is_closed = True
+        return self._run.close(status, (lambda: None) if prints else None)
+
+    def _settle(self) -> bool:
+        """Waits for the device and the other ranks. Says whether it has their figures."""
+        instruments = self._run.instruments
+        for step in (self._timing.interrupt, instruments.wait_for_device, instruments.poll):
+            self._fuse.run(step)
+        return self._has_peers and has_process_group() and self._run.meet()
+
+    def _batches(self, of: Pass) -> Iterator[Any]:
+        try:
+            while True:
+                yield self._fetch(of)
+        except StopIteration:
+            pass
+        finally:
+            if self.is_timing_here():
+                self._fuse.run(self._timing.stop_pass, of)
+
+    def _fetch(self, of: Pass) -> Any:
+        if is_timed := self.is_timing_here():
+            self._start_fetch(of)
+        else:
+            self._warn_of_thread()
+        try:
+            batch = next(of.iterator)
+        except BaseException:
+            if is_timed:
+                self._fuse.run(self._timing.abandon_fetch)
+            raise
+        if is_timed:
+            self._stop_fetch(of, batch)
+        return batch
+
+    def _warn_of_thread(self) -> None:
+        if not (self._is_closed or self._has_warned_of_thread):
+            self._has_warned_of_thread = True
+            warn(
+                "a wrapped loader is being read by another thread or process than the one that "
+                "made the LoopTimer, and is not timed there. Wrap what the loop itself reads."
+            )

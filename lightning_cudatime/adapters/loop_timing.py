@@ -1,0 +1,166 @@
+"""Turns the fetches and the blocks of a user's own loop into one rank's marks."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_cudatime import phases
+from lightning_cudatime.engine.run import Run
+from lightning_cudatime.marks.inputs import InputWatch
+from lightning_cudatime.phases import Stage
+from lightning_cudatime.probes import of_torch
+from lightning_cudatime.probes.taps import Watch, keep_until
+
+_STEP = frozenset({phases.FORWARD, phases.BACKWARD, phases.OPTIMIZER})
+
+
+@dataclass(eq=False)
+class Pass:
+    """One pass over a wrapped loader."""
+
+    stage: Stage
+    iterator: Iterator[Any]
+    inputs: InputWatch
+    fetch_phase: int = phases.LOADER_START
+
+
+class LoopTiming:
+    """An iteration runs from a fetch to the next, or until another loop or the epoch's end."""
+
+    def __init__(self, run: Run, model: nn.Module) -> None:
+        self._run, self._model = run, model
+        self._instruments = instruments = run.instruments
+        self._recorder = instruments.recorder
+        self._ddp: DistributedDataParallel | None = None
+        self._open: Pass | None = None  # Whose batch the loop is working on
+        self._postponed: Pass | None = None  # Whose step is still to come, after another loop
+        self._has_stepped = self._has_failed = False
+        self._blocks: list[int] = []
+        self._marked: set[tuple[Stage, int]] = set()
+        self._marks_steps: set[Stage] = set()
+        self._iterations: Counter[Stage] = Counter()
+        self._hider_of_waits: str | None = None
+
+    def attach(self) -> None:
+        instruments = self._instruments
+        instruments.attach()
+        if instruments.place.world_size == 1:
+            return
+        parts = list(self._model.modules())
+        wrappers = [part for part in parts if isinstance(part, DistributedDataParallel)]
+        if len(wrappers) != 1:
+            self._hider_of_waits = "a model that is not one DistributedDataParallel"
+            return
+        if any(isinstance(part, nn.SyncBatchNorm) for part in parts):
+            self._hider_of_waits = "SyncBatchNorm"
+        self._ddp, protect = wrappers[0], instruments.fuse.protect
+        watch = Watch([protect(self._start_buffer_broadcast)], [protect(self._resume)])
+        keep_until(instruments.attached, of_torch.tap_buffer_broadcast(self._ddp, watch))
+
+    def start_pass(self, stage: Stage, loader: object, iterator: Iterator[Any]) -> Pass:
+        if stage == "train":
+            self._instruments.gradients.follow(self._ddp)
+        return Pass(stage, iterator, self._instruments.enter_loop(stage, [loader], has_hook=False))
+
+    def start_fetch(self, of: Pass) -> None:
+        if self._open is of:
+            self._count()
+        else:
+            self.interrupt()
+        if self._postponed is of:
+            self._postponed = None
+        self._begin(of.fetch_phase)
+
+    def stop_fetch(self, of: Pass, batch: Any) -> None:
+        instruments = self._instruments
+        self._recorder.mark(phases.BEFORE_STEP)
+        self._open, of.fetch_phase = of, phases.DATA
+        instruments.work.count((of.stage, None), batch, 1)
+        instruments.input_fuse.run(self._see, of, batch)
+        instruments.gradients.start_step()
+        if instruments.age() >= instruments.next_look:
+            instruments.look()
+            self._run.keep_summary_current()
+
+    def abandon_fetch(self) -> None:
+        self._recorder.end()
+
+    def stop_pass(self, of: Pass) -> None:
+        """After a `break` or an exception. The generator's end may also come much later."""
+        if self._open is of:
+            self.interrupt()
+        if self._postponed is of:
+            self._postponed = None
+
+    def interrupt(self) -> None:
+        """Ends the open iteration. If its step is still to come, that will be the iteration."""
+        if not (of := self._open):
+            return
+        if self._has_stepped or of.stage not in self._marks_steps:
+            if not self._has_failed:
+                self._count()
+        else:
+            self._postponed = of
+        self._open = None
+        self._recorder.end()
+
+    def enter_block(self, phase: int) -> None:
+        if not self._open and self._postponed and self._recorder.phase() is None:
+            self._begin(phases.BEFORE_STEP)
+            self._open, self._postponed = self._postponed, None
+        if not (of := self._open):
+            return
+        if phase in _STEP:
+            self._has_stepped = True
+            self._marks_steps.add(of.stage)
+            self._marked.add((of.stage, phase))
+        self._blocks.append(phases.COMPUTE if phase in _STEP and of.stage != "train" else phase)
+        self._resume()
+        self._instruments.gradients.start_backward()
+
+    def leave_block(self, *, has_failed: bool) -> None:
+        if self._open and self._blocks:
+            self._has_failed = has_failed
+            if self._blocks.pop() == phases.BACKWARD:
+                self._instruments.gradients.stop_backward()
+            self._resume()
+
+    def _begin(self, phase: int) -> None:
+        self._recorder.begin(phase)
+        self._open = None
+        self._has_stepped = self._has_failed = False
+        self._blocks.clear()
+
+    def _count(self) -> None:
+        assert self._open
+        stage = self._open.stage
+        if stage not in self._marks_steps:  # With no block to tell otherwise, it is all the step.
+            self._recorder.relabel(phases.COMPUTE)
+        self._recorder.count((stage, None))
+        self._recorder.set_step(self._iterations[stage])
+        self._iterations[stage] += 1
+        if self._instruments.place.world_size > 1 and stage == "train":
+            is_marked = ("train", phases.BACKWARD) in self._marked
+            unmarked = None if is_marked else 'a step without phase("backward")'
+            self._instruments.hider_of_waits = self._hider_of_waits or unmarked
+
+    def _start_buffer_broadcast(self) -> None:
+        if self._open:
+            self._recorder.mark(phases.BUFFER_SYNC)
+
+    def _resume(self) -> None:
+        if self._open:
+            around = phases.AFTER_STEP if self._has_stepped else phases.BEFORE_STEP
+            self._recorder.mark(self._blocks[-1] if self._blocks else around)
+
+    @staticmethod
+    def _see(of: Pass, batch: Any) -> None:
+        of.inputs.see(batch)
+        if of.inputs.has_workers:
+            of.inputs.see_stock(of_torch.workers_are_ahead([of.iterator]))

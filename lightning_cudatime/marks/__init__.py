@@ -1,0 +1,1 @@
+"""What one rank measures while its loop runs."""

@@ -1,0 +1,75 @@
+"""What the timer needs of torch beyond its public names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import dataloader
+
+from lightning_cudatime.probes.removed import IF_PRESENT
+from lightning_cudatime.probes.taps import CallTap, Tap, Watch
+
+
+def current_stream_getter(device_index: int) -> Callable[[], int]:
+    """Returns a function that gives the handle of this thread's current stream on the device."""
+    # 0.08 us a call on an H200, against 4.6 for the public way.
+    if raw_stream := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        return partial(raw_stream, device_index)
+    return lambda: torch.cuda.current_stream(device_index).cuda_stream
+
+
+def tap_buffer_broadcast(model: DistributedDataParallel, watch: Watch) -> Iterator[Tap]:
+    with IF_PRESENT:
+        yield CallTap(model, "_sync_buffers", watch)
+
+
+def workers_are_ahead(iterators: Iterable[Any]) -> bool | None:
+    """Whether each worker has a batch ready. If they cannot keep up, no such stock builds up."""
+    with IF_PRESENT:
+        try:
+            stocked = [
+                it._data_queue.qsize() >= it._num_workers
+                for it in iterators
+                if isinstance(it, dataloader._MultiProcessingDataLoaderIter) and _is_in_flow(it)
+            ]
+        except NotImplementedError:  # On macOS
+            return None
+        return all(stocked) if stocked else None
+    return None
+
+
+def _is_in_flow(iterator: Any) -> bool:
+    """Not while the first batches are made, nor once the last have been ordered."""
+    received, ahead = iterator._rcvd_idx, iterator._prefetch_factor
+    ordered = iterator._send_idx - received
+    return bool(ahead > 1 and received >= ordered >= ahead * iterator._num_workers)
+
+
+def own_store_connection() -> Any:
+    """To the store that the ranks found each other through. Older torch can only share its own."""
+    with IF_PRESENT:
+        store = torch.distributed.distributed_c10d._get_default_store()
+        return store.clone() if hasattr(store, "clone") else store
+    return None
+
+
+def is_in_backward() -> bool:
+    """Whether autograd is running this thread, as it does with one for each GPU."""
+    with IF_PRESENT:
+        return torch._C._current_graph_task_id() != -1
+    return False
+
+
+def keep_uncompiled(function: Callable[..., object]) -> None:
+    """torch.compile would take it for new code to compile when it runs after a graph break.
+
+    Unlike `torch.compiler.disable`, this breaks no graph where the function is traced through.
+    """
+    with IF_PRESENT:
+        import_module("torch._dynamo.eval_frame").skip_code(function.__code__)

@@ -1,0 +1,158 @@
+"""What the timer reads from a Trainer, and where it leaves values for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_cudatime.probes.actions import data_hook_owners
+from lightning_cudatime.probes.namespaces import package_of
+from lightning_cudatime.probes.removed import IF_PRESENT
+
+if TYPE_CHECKING:
+    from pytorch_lightning import Trainer
+
+
+def has_callback(trainer: Trainer, callback: object) -> bool:
+    return any(each is callback for each in trainer.callbacks)  # type: ignore[attr-defined]
+
+
+def ddp_model(trainer: Trainer) -> DistributedDataParallel | None:
+    """The wrapper that trains in step with other ranks, if there is one."""
+    model = trainer.model
+    return model if isinstance(model, DistributedDataParallel) and trainer.world_size > 1 else None
+
+
+def hider_of_waits(trainer: Trainer) -> str | None:
+    """Names what makes ranks wait for each other where no tap is, as sharded weights do."""
+    if trainer.world_size == 1:
+        return None
+    strategy, strategies = trainer.strategy, package_of(trainer).strategies
+    if (
+        not isinstance(strategy, strategies.DDPStrategy)
+        or isinstance(strategy, strategies.DeepSpeedStrategy)
+        or (trainer.state.fn == "fit" and ddp_model(trainer) is None)
+    ):
+        return type(strategy).__name__
+    if trainer.state.fn != "fit":
+        return None
+    if any(isinstance(it, torch.nn.SyncBatchNorm) for it in trainer.lightning_module.modules()):
+        return "SyncBatchNorm"
+    with IF_PRESENT:
+        logged = trainer.fit_loop.epoch_loop._results.values()
+        if any(it.meta.on_step and it.meta.sync.should for it in logged):
+            return "self.log(on_step=True, sync_dist=True)"
+    return None
+
+
+def stop_progress_bar(trainer: Trainer) -> None:
+    """Until its own teardown, which comes last, the Rich bar redraws itself below all output."""
+    bar: Any = trainer.progress_bar_callback
+    if isinstance(bar, package_of(trainer).callbacks.RichProgressBar):
+        with IF_PRESENT:
+            bar._stop_progress()
+
+
+def logger_directory(trainer: Trainer) -> str | None:
+    """Not `trainer.log_dir`, which is a broadcast and names a directory even with no logger."""
+    logger = trainer.logger
+    if logger is None or not (logger.log_dir or logger.save_dir):
+        return None
+    # Where ModelCheckpoint saves. MLflow takes any other folder in `save_dir` for an experiment.
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    return logger.log_dir or f"{logger.save_dir}/{logger.name}/{version}"
+
+
+def peak_flops(trainer: Trainer) -> int | None:
+    """One device's FLOP/s at the trainer's precision, as `ThroughputMonitor` has it."""
+    monitor = import_module(f"{package_of(trainer).__name__}.callbacks.throughput_monitor")
+    with IF_PRESENT:
+        dtype = monitor._plugin_to_compute_dtype(trainer.precision_plugin)
+        return monitor.get_available_flops(trainer.strategy.root_device, dtype)  # type: ignore[no-any-return]
+    return None
+
+
+def allows_empty_loaders(trainer: Trainer) -> bool:
+    """If so, a rank whose evaluation loaders are empty skips every hook of that stage."""
+    owners = data_hook_owners(trainer)
+    return any(owner.allow_zero_length_dataloader_with_multiple_devices for owner in owners)
+
+
+def active_loaders(trainer: Trainer) -> list[object]:
+    with IF_PRESENT:
+        combined = trainer._active_loop._combined_loader  # type: ignore[union-attr]
+        return [] if combined is None else combined.flattened
+    return []
+
+
+def active_iterators(trainer: Trainer) -> list[Any]:
+    with IF_PRESENT:
+        return trainer._active_loop._combined_loader._iterator.iterators  # type: ignore[union-attr]
+    return []
+
+
+def validation_schedule(trainer: Trainer) -> dict[str, int | float | str | None]:
+    names = ("val_check_interval", "check_val_every_n_epoch", "limit_val_batches")
+    values = {name: getattr(trainer, name, None) for name in names}
+    return {name: _plain(value) for name, value in values.items()}
+
+
+def _plain(value: object) -> int | float | str | None:
+    """Also of NumPy's numbers, and of a bool, which a file's reader takes for no number."""
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return None if value is None else str(value)
+
+
+def validates_by_the_clock(trainer: Trainer) -> bool:
+    """If so, each rank goes by its own watch, and they may validate after different batches."""
+    counts_batches = isinstance(getattr(trainer, "val_check_interval", None), Real)
+    return trainer.state.fn == "fit" and not counts_batches
+
+
+def logger_step_getter(trainer: Trainer) -> Callable[[], int]:
+    """For the x-axis of Lightning's rows. With two optimizers that is not `global_step`."""
+    with IF_PRESENT:
+        getter = partial(getattr, trainer.fit_loop.epoch_loop, "_batches_that_stepped")
+        getter()
+        return getter
+    return lambda: max(trainer.global_step - 1, 0)
+
+
+def only_accumulates(trainer: Trainer) -> bool:
+    """Whether Lightning skips the update, and its row, in this training batch."""
+    with IF_PRESENT:
+        is_automatic = trainer.lightning_module.automatic_optimization
+        return is_automatic and trainer.fit_loop._should_accumulate()
+    return False
+
+
+# The public properties of these two recompute every metric, which is slow and can be a collective.
+def callback_metrics(trainer: Trainer) -> dict[str, torch.Tensor]:
+    with IF_PRESENT:
+        return trainer._logger_connector._callback_metrics
+    return {}
+
+
+def progress_bar_metrics(trainer: Trainer) -> dict[str, float]:
+    with IF_PRESENT:
+        return trainer._logger_connector._progress_bar_metrics
+    return {}
+
+
+def loader_result(trainer: Trainer, loader: int) -> dict[str, torch.Tensor]:
+    """What the ending evaluation will log, print and return for one of several loaders.
+
+    `self.log` cannot add to it from an epoch-end hook. Older releases reject the key's suffix, and
+    newer ones copy the value to every loader, so that all columns of their table show the last.
+    """
+    with IF_PRESENT:
+        results = trainer._active_loop._logged_outputs  # type: ignore[union-attr]
+        return results[min(loader, len(results) - 1)]  # An empty loader has no entry.
+    return {}

@@ -1,0 +1,139 @@
+"""What each command does. Each returns the exit status."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import IO, TypeVar
+
+from rich.console import Console
+from rich.progress import track
+
+from lightning_cudatime.reports import outline
+from lightning_cudatime.reports.comparison import Comparison
+from lightning_cudatime.reports.table import print_summary
+from lightning_cudatime.reports.terminal import Sheet
+from lightning_cudatime.reports.trace import write_trace
+from lightning_cudatime.storage import names
+from lightning_cudatime.storage.files import BadFileError as BadFileError
+from lightning_cudatime.storage.saved_run import SavedRun, open_run
+from lightning_cudatime.storage.summary_file import as_json
+from lightning_cudatime.words import counted, listed
+
+T = TypeVar("T")
+
+_MANY_RANKS = 32
+
+
+class CommandError(Exception):
+    """The command cannot do what it was asked. The message is one line with the cause."""
+
+
+def report(location: str, only_json: bool, html: str | None) -> int:
+    run = _open(location)
+    if only_json:
+        with redirect_stdout(sys.stderr):
+            _say(*run.remarks())
+        print(as_json(run.summary))
+    elif html is not None:
+        page = _render_page(run)
+        with _created(html) as file:
+            file.write(page)
+        _say_of(html, run, f"Wrote {html}")
+    else:
+        print_summary(run.summary)
+        if remarks := run.remarks():
+            _say("", *remarks)
+    return 0
+
+
+def trace(location: str, output: str, ranks: list[range] | None) -> int:
+    run = _open(location)
+    chosen = [it for it in run.ranks if ranks is None or any(it.rank in part for part in ranks)]
+    if not chosen:
+        which = "those ranks" if run.ranks else "the ranks"
+        raise CommandError(f"{run.place}: a timeline needs the files of {which}, and there is none")
+    origin = min(rank.header.began for rank in run.ranks)
+    with _created(output) as file:
+        iterations = write_trace(_with_bar(chosen, "Writing ranks"), origin, file)
+    what = f"{counted(iterations, 'iteration')} of {counted(len(chosen), 'rank')}"
+    hint = "A smaller one, with --ranks, opens faster."
+    _say_of(
+        output,
+        run,
+        f"Wrote {what} to {output}. Open it at https://ui.perfetto.dev",
+        *[hint] * (len(chosen) > _MANY_RANKS),
+    )
+    return 0
+
+
+def compare(before: str, after: str, fail_above: float | None) -> int:
+    locations = {"before": before, "after": after}
+    runs = {name: _open(location) for name, location in locations.items()}
+    if len({run.summary.method for run in runs.values()}) > 1:
+        # A folder's latest run is often the test that followed the fit.
+        runs = {name: _open(location, "fit") for name, location in locations.items()}
+    comparison = Comparison(runs["before"].summary, runs["after"].summary)
+    if not comparison.stages:
+        stages = ((run.place, [*outline.measured_stages(run.summary)]) for run in runs.values())
+        sides = (f"{place} has {listed(its or ['no'])} iterations" for place, its in stages)
+        raise CommandError(f"{listed(sides)}, so there is no stage to compare")
+    for name, run in runs.items():
+        remarks = [*run.choices, *run.remarks_on_status()]
+        _say(f"{name}: {run.place}", *(f"  {remark}" for remark in remarks))
+    comparison.print(fail_above)
+    return int(fail_above is not None and comparison.is_slower_by(fail_above))
+
+
+def _open(location: str, method: str | None = None) -> SavedRun:
+    return open_run(location, lambda files: _with_bar(files, "Reading ranks"), method)
+
+
+def _with_bar(items: Sequence[T], activity: str) -> Iterable[T]:
+    console = Console(stderr=True)
+    if len(items) <= _MANY_RANKS or not console.is_terminal:
+        return items
+    return track(items, activity, console=console, transient=True)
+
+
+def _render_page(run: SavedRun) -> str:
+    try:
+        from lightning_cudatime.reports.page import render_page
+    except ImportError as error:
+        cure = 'install lightning-cudatime with its extra, as in pip install ".[report]"'
+        raise CommandError(f"--html needs {error.name}: {cure}") from error
+    return render_page(run)
+
+
+@contextmanager
+def _created(name: str) -> Iterator[IO[str]]:
+    """A failure leaves an earlier file of that name as it was."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    if names.belongs_to_a_run(path.name):
+        raise CommandError(f"{name}: that is the name of a run's own file; choose another")
+    if path.exists() and not path.is_file():  # Such as /dev/stdout, which is not to be replaced
+        with path.open("w", encoding="utf-8") as file:
+            yield file
+        return
+    path = Path(os.path.realpath(path))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f"{path.name}.{os.getpid()}.tmp")
+    try:
+        with temporary.open("w", encoding="utf-8") as file:
+            yield file
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _say_of(output: str, run: SavedRun, *lines: str) -> None:
+    with redirect_stdout(sys.stderr if output == "/dev/stdout" else sys.stdout):
+        _say(*run.remarks(), *lines)
+
+
+def _say(*lines: str) -> None:
+    if lines:
+        Sheet().print(*lines)

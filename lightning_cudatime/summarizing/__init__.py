@@ -1,0 +1,1 @@
+"""All ranks' figures into the summary."""

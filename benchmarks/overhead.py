@@ -1,6 +1,6 @@
 """What each timer adds to an iteration.
 
-Each timer trains in a process of its own, for the whole benchmark. The processes take short turns,
+Each timer trains in a process of its own. The processes take short turns,
 so that all meet the same machine. A timer's cost is the median, over the rounds, of its difference
 from that round's turn without a timer, plus what its own threads use.
 """
@@ -131,24 +131,29 @@ def report(turns: dict[str, list[Turn]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", choices=WORKLOADS, default="mlp")
-    parser.add_argument("--rounds", type=int, default=100)
+    parser.add_argument("--sets", type=int, default=5, help="of processes, one after the other")
+    parser.add_argument("--rounds", type=int, default=50, help="for each set")
     parser.add_argument("--steps", type=int, default=100, help="in a turn; a row comes each 50")
     parser.add_argument("--progress-bar", action="store_true", help="leave Lightning's bar on")
     arguments = parser.parse_args()
-    for name in ("rounds", "steps"):
+    for name in ("sets", "rounds", "steps"):
         if (count := getattr(arguments, name)) < 1:
             parser.error(f"--{name} must be at least 1, not {count}")
 
     workload = WORKLOADS[arguments.workload]
     try:
-        turns = play(workload, arguments.rounds, arguments.steps, arguments.progress_bar)
+        # A process can be a percent faster than its twin for all its life.
+        sets = [
+            play(workload, arguments.rounds, arguments.steps, arguments.progress_bar)
+            for _ in range(arguments.sets)
+        ]
     except (EOFError, ConnectionError):
         sys.exit("A timer's process has failed; its error is above.")
     # Only now: a process that has started CUDA cannot fork one that uses it.
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     print(f"{hardware}, torch {torch.__version__}, Lightning {pl.__version__}")
-    print(f"{workload.name}: {arguments.rounds} rounds of {arguments.steps} steps")
-    report(turns)
+    print(f"{workload.name}: {arguments.sets} x {arguments.rounds} rounds of {arguments.steps} steps")
+    report({timer: [turn for turns in sets for turn in turns[timer]] for timer in TIMERS})
 
 
 if __name__ == "__main__":

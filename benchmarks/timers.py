@@ -26,7 +26,7 @@ def _traceml() -> Iterator[Settings]:
         port = free.getsockname()[1]
     serve = [Path(sys.executable).with_name("traceml"), "serve", "--mode=summary"]
     serve += ["--aggregator-bind-host=127.0.0.1", f"--aggregator-port={port}"]
-    aggregator = subprocess.Popen(serve, stdout=subprocess.DEVNULL, start_new_session=True)
+    aggregator = subprocess.Popen(serve, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
         # As its own `init` for Lightning has it, but that one would train on untimed if it failed.
         traceml_ai.init(

@@ -1,7 +1,7 @@
 """The C++ core. The headers in csrc/ state the contracts."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 # Nanoseconds by column: 0 is the whole iteration. A column that was not seen is absent.
 _Times: TypeAlias = dict[int, int]
@@ -225,3 +225,16 @@ class Watch:
     ) -> _W: ...
     def __enter__(self) -> str: ...
     def __exit__(self, *exception: object) -> None: ...
+
+class Shortcut:
+    def __init__(
+        self,
+        answers: dict[str, Any],
+        long_way: Callable[[str], Any],
+        attributes: dict[str, Any],
+        name: str,
+        /,
+    ) -> None: ...
+    @staticmethod
+    def show_call_as(function: Callable[[Any, str], Any], /) -> None: ...
+    def __call__(self, argument: str, /) -> Any: ...

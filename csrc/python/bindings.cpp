@@ -11,6 +11,7 @@
 #include "marks/marker.h"
 #include "marks/recorder.h"
 #include "python/listener.h"
+#include "python/shortcut.h"
 #include "python/watch.h"
 
 namespace py = pybind11;
@@ -284,5 +285,6 @@ PYBIND11_MODULE(_core, module) {
   cudatime::bind_trails(module);
   cudatime::bind_recorder(module);
   cudatime::bind_markers(module);
+  cudatime::bind_shortcut(module);
   cudatime::bind_watch(module);
 }

@@ -28,6 +28,7 @@ class Pass:
     iterator: Iterator[Any]
     inputs: InputWatch
     fetch_phase: int = phases.LOADER_START
+    unseen: int = 0  # How many batches `inputs` need not be shown
 
 
 class LoopTiming:
@@ -82,7 +83,7 @@ class LoopTiming:
         self._recorder.mark(phases.BEFORE_STEP)
         self._open, of.fetch_phase = of, phases.DATA
         instruments.work.count((of.stage, None), batch, 1)
-        instruments.input_fuse.run(self._see, of, batch)
+        of.unseen = of.unseen - 1 if of.unseen else self._show_to_inputs(of, batch)
         instruments.gradients.start_step()
         if instruments.age() >= instruments.next_look:
             instruments.look()
@@ -131,6 +132,9 @@ class LoopTiming:
                 self._instruments.gradients.stop_backward()
             self._resume()
 
+    def _show_to_inputs(self, of: Pass, batch: Any) -> int:
+        return self._instruments.input_fuse.run(of.inputs.see, batch, lambda: [of.iterator]) or 0
+
     def _begin(self, phase: int) -> None:
         self._recorder.begin(phase)
         self._open = None
@@ -158,9 +162,3 @@ class LoopTiming:
         if self._open:
             around = phases.AFTER_STEP if self._has_stepped else phases.BEFORE_STEP
             self._recorder.mark(self._blocks[-1] if self._blocks else around)
-
-    @staticmethod
-    def _see(of: Pass, batch: Any) -> None:
-        of.inputs.see(batch)
-        if of.inputs.has_workers:
-            of.inputs.see_stock(of_torch.workers_are_ahead([of.iterator]))

@@ -12,10 +12,9 @@ from lightning_cudatime import _core
 from lightning_cudatime.adapters.publishing import Publisher
 from lightning_cudatime.engine.run import Run
 from lightning_cudatime.failures import warn
-from lightning_cudatime.marks.inputs import InputWatch
 from lightning_cudatime.options import Options
 from lightning_cudatime.phases import NAMES, Loader, Stage
-from lightning_cudatime.probes import actions, of_torch, of_trainer, trainer_taps
+from lightning_cudatime.probes import actions, of_trainer, trainer_taps
 from lightning_cudatime.probes.actions import Activity
 from lightning_cudatime.probes.taps import Listener, Tap, Watch, keep_until
 from lightning_cudatime.summary import Payer
@@ -53,10 +52,9 @@ class TrainerTiming:
         self._fuse.on_blow = marker.abandon_loop
         self._own_time = instruments.host_calls.watch(Payer("callback", type(callback).__name__))
         self._step_taps = instruments.attached.enter_context(ExitStack())
-        self._loader_taps = instruments.attached.enter_context(ExitStack())
+        self._loop_taps = instruments.attached.enter_context(ExitStack())
         self._logger_step = of_trainer.logger_step_getter(trainer)
         self._row_interval = 0  # Where no rows are written
-        self._inputs: InputWatch | None = None  # Of the loop that is being timed
         self._in_training_loop = False
         self._heard: set[Activity | None] = set()
         self.finish_batch = self._fuse.protect(self._finish_batch)
@@ -70,7 +68,6 @@ class TrainerTiming:
         for taps in (
             trainer_taps.tap_profiler(trainer, self._watch, self._fuse),
             trainer_taps.tap_calls_without_action(trainer, self._watch),
-            trainer_taps.tap_batches(trainer, instruments.input_fuse.protect(self._see)),
         ):
             keep_until(instruments.attached, taps)
 
@@ -78,7 +75,7 @@ class TrainerTiming:
         self._enter_loop(stage)
         self._marker.start_loader()
         on_start = self._marker.start_loader_in_fetch
-        _replace(self._loader_taps, trainer_taps.tap_evaluation_loaders(self._trainer, on_start))
+        keep_until(self._loop_taps, trainer_taps.tap_evaluation_loaders(self._trainer, on_start))
 
     def finish_epoch(self, stage: Stage) -> None:
         self._instruments.wait_for_device()
@@ -125,14 +122,6 @@ class TrainerTiming:
     def _look_for_hidden_waits(self) -> None:
         if not self._instruments.hider_of_waits:
             self._instruments.hider_of_waits = of_trainer.hider_of_waits(self._trainer)
-
-    def _see(self, batch: Any, *_: object, **__: object) -> None:
-        if inputs := self._inputs:
-            inputs.see(batch)
-            if inputs.has_workers:
-                inputs.see_stock(
-                    of_torch.workers_are_ahead(of_trainer.active_iterators(self._trainer))
-                )
 
     def _watch(
         self, activity: Activity | None = None, payer: Payer | None = None, name: str = ""
@@ -193,11 +182,14 @@ class TrainerTiming:
         instruments.validation_schedule = of_trainer.validation_schedule(trainer)
         has_hook = actions.overrides(trainer, "on_before_batch_transfer")
         loaders = of_trainer.active_loaders(trainer)
-        self._inputs = instruments.enter_loop(stage, loaders, has_hook=has_hook)
+        inputs = instruments.enter_loop(stage, loaders, has_hook=has_hook)
+        iterators = partial(of_trainer.active_iterators, trainer)
+        see = instruments.input_fuse.protect(lambda batch, *_, **__: inputs.see(batch, iterators))
+        _replace(self._loop_taps, trainer_taps.tap_batches(trainer, see))
         self._marker.enter_loop(stage, actions.overrides(trainer, "on_after_batch_transfer"))
 
     def _leave_loop(self) -> None:
-        self._inputs = None
+        self._loop_taps.close()
         self._marker.leave_loop()
 
     def _enter_training(self) -> None:

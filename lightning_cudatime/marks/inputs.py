@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from statistics import fmean
 from typing import Any
 
 from torch import Tensor, strided
 
+from lightning_cudatime.probes import of_torch
 from lightning_cudatime.summary import Input, LoaderSettings
 
 # After the first few, one batch in so many is weighed. A prime, so as not to follow a cycle.
@@ -26,15 +27,15 @@ class InputWatch:
         self._loaders: list[LoaderSettings] = []
         self._has_hook = False
         self._batches = self._weighed = self._bytes = self._pinned_bytes = 0
-        self.has_workers = False
+        self._has_workers = False
         self._fetches = self._stocked_fetches = 0
         self._recently_stocked: deque[bool] = deque(maxlen=_RECENT_FETCHES)
 
     def start_loop(self, loaders: Iterable[object], *, has_hook: bool) -> None:
         self._loaders, self._has_hook = list(map(_settings, loaders)), has_hook
-        self.has_workers = any(loader.num_workers for loader in self._loaders)
+        self._has_workers = any(loader.num_workers for loader in self._loaders)
 
-    def see_stock(self, is_stocked: bool | None) -> None:
+    def _see_stock(self, is_stocked: bool | None) -> None:
         if is_stocked is not None:
             self._fetches += 1
             self._stocked_fetches += is_stocked
@@ -46,10 +47,20 @@ class InputWatch:
             return None, None
         return self._stocked_fetches / self._fetches, fmean(self._recently_stocked)
 
-    def see(self, batch: Any) -> None:
+    def see(self, batch: Any, iterators: Callable[[], Iterable[Any]]) -> int:
+        """Returns how many batches it need not be shown, unless another loop starts."""
         self._batches += 1
-        if self._batches > _FIRST_BATCHES and self._batches % _BATCH_INTERVAL:
-            return
+        if self._batches <= _FIRST_BATCHES or self._batches % _BATCH_INTERVAL == 0:
+            self._weigh(batch)
+        if self._has_workers:
+            self._see_stock(of_torch.workers_are_ahead(iterators()))
+        if self._has_workers or self._batches < _FIRST_BATCHES:
+            return 0
+        unseen = -(self._batches + 1) % _BATCH_INTERVAL
+        self._batches += unseen
+        return unseen
+
+    def _weigh(self, batch: Any) -> None:
         self._weighed += 1
         for tensor in _host_tensors(batch, _MOST_DEPTH):
             self._bytes += tensor.nbytes

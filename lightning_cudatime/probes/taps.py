@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from contextlib import ContextDecorator, ExitStack
+from contextlib import ContextDecorator, ExitStack, suppress
 from threading import get_ident
 from typing import Any
 
@@ -12,6 +12,8 @@ from torch.compiler import is_dynamo_compiling
 from lightning_cudatime import _core
 
 Listener = Callable[[], object]
+
+MOST_KNOWN_ACTIONS = 4096  # Users may make up action names without end.
 
 
 class Watch(_core.Watch, ContextDecorator):
@@ -38,8 +40,12 @@ class Tap:
     def __init__(self, owner: object, name: str) -> None:
         self._owner: Any = owner
         self._name = name
-        self._shadowed = vars(owner).get(name)
         self._method: Callable[..., Any] = getattr(owner, name)
+        self._shadowed: Callable[..., Any] | None = None
+        # Not by `vars(owner)`, after which Python 3.11 is slower at each of the owner's attributes.
+        with suppress(AttributeError):
+            delattr(owner, name)
+            self._shadowed = self._method
         self._thread = get_ident()
         self._listening = True
         setattr(owner, name, self.call)
@@ -50,14 +56,13 @@ class Tap:
     def remove(self) -> None:
         """Under a later wrapper, the tap falls silent, and comes off when a tap above it does."""
         self._listening = False
-        attributes = vars(self._owner)
         while True:
-            top = getattr(attributes.get(self._name), "__self__", None)
+            top = getattr(getattr(self._owner, self._name), "__self__", None)
             if not isinstance(top, Tap) or top._listening:
                 return
-            del attributes[self._name]
+            delattr(self._owner, self._name)
             if top._shadowed is not None:
-                attributes[self._name] = top._shadowed
+                setattr(self._owner, self._name, top._shadowed)
 
     def __getstate__(self) -> dict[str, Any]:
         # Not the method: pickle would look it up by `__name__`, which a decorator may have changed.
@@ -92,15 +97,18 @@ class CallTap(Tap):
 
 
 class ArgumentTap(Tap):
-    """Shows the arguments of each call to a listener."""
+    """Shows a call's arguments to a listener, which may answer with a number of calls to skip."""
 
-    def __init__(self, owner: object, name: str, listener: Callable[..., object]) -> None:
+    def __init__(self, owner: object, name: str, listener: Callable[..., int | None]) -> None:
         self._listener = listener
+        self._to_skip = 0
         super().__init__(owner, name)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and self._listening and get_ident() == self._thread:
-            self._listener(*args, **kwargs)
+            self._to_skip = (
+                self._to_skip - 1 if self._to_skip else self._listener(*args, **kwargs) or 0
+            )
         return self._method(*args, **kwargs)
 
 
@@ -118,6 +126,14 @@ class ActionTap(Tap):
             self._tell(self._watch_for(action_name))
 
 
+def _take_the_long_way(shortcut: Any, action_name: str) -> Any:
+    return shortcut.__self__.call(action_name)
+
+
+# torch.compile cannot trace the core, and would break its graph there.
+_core.Shortcut.show_call_as(_take_the_long_way)
+
+
 class ProfileBypass(Tap):
     """For a profiler that does nothing: hands out the action's watch in place of a generator.
 
@@ -128,7 +144,11 @@ class ProfileBypass(Tap):
     def __init__(self, owner: object, watch_for: WatchFor) -> None:
         self._watch_for = watch_for
         self._start = vars(owner)["start"]
+        self._known: dict[str, Watch] = {}
         super().__init__(owner, "profile")
+        shortcut = _core.Shortcut(self._known, self.call, vars(owner), "start")
+        vars(shortcut).update(__self__=self)
+        self._owner.profile = shortcut
 
     def call(self, action_name: str) -> Any:
         if (
@@ -138,4 +158,11 @@ class ProfileBypass(Tap):
             or self._owner.start is not self._start
         ):
             return self._method(action_name)
-        return self._watch_for(action_name)
+        watch = self._watch_for(action_name)
+        if len(self._known) < MOST_KNOWN_ACTIONS:
+            self._known[action_name] = watch
+        return watch
+
+    def remove(self) -> None:
+        self._known.clear()
+        super().remove()

@@ -23,6 +23,7 @@ from lightning_cudatime.probes.actions import Activity, activity_of, payer_of
 from lightning_cudatime.probes.namespaces import package_of
 from lightning_cudatime.probes.removed import IF_PRESENT
 from lightning_cudatime.probes.taps import (
+    MOST_KNOWN_ACTIONS,
     ActionTap,
     ArgumentTap,
     CallTap,
@@ -36,7 +37,6 @@ from lightning_cudatime.summary import Payer
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
-_MOST_CACHED_ACTIONS = 4096  # Users may make up action names without end.
 _FIRST_WITH_A_BROADCAST = (2, 5, 2)
 
 
@@ -50,7 +50,7 @@ def tap_profiler(trainer: Trainer, watch: MakeWatch, fuse: Fuse) -> Iterator[Tap
     def make_watch(action: str) -> Watch:
         return watch(activity_of(str(action)), payer_of(trainer, str(action)), action)
 
-    @lru_cache(_MOST_CACHED_ACTIONS)
+    @lru_cache(MOST_KNOWN_ACTIONS)
     def watch_for(action: str) -> Watch:
         return fuse.run(make_watch, action) or Watch((), (), action)
 
@@ -101,7 +101,7 @@ def _payers_without_action(trainer: Trainer) -> Iterator[tuple[object, list[str]
         yield logger, ["log_metrics", "save"], Payer("logger", type(logger).__name__)
 
 
-def tap_batches(trainer: Trainer, listener: Callable[..., object]) -> Iterator[Tap]:
+def tap_batches(trainer: Trainer, listener: Callable[..., int | None]) -> Iterator[Tap]:
     """No hook is given a batch that is still in the host's memory."""
     yield ArgumentTap(trainer.strategy, "batch_to_device", listener)
 

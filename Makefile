@@ -7,9 +7,10 @@ TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 CORE := $(wildcard csrc/*.h csrc/*/*)
 CPP := $(CORE) tests/simulated_driver/driver.cpp
+WITH_OLDEST := $(patsubst %,tests/test_%.py,phases step_parts hook_orders logging lifecycle ranks)
 GPUS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())")
 
-.PHONY: demo test lint format benchmark scoreboard scale picture
+.PHONY: demo test test-oldest lint format wheel benchmark scoreboard scale picture
 
 demo: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
@@ -18,17 +19,30 @@ demo: $(VENV)/.installed
 test: $(VENV)/.test-tools
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
+# All that listens to a Trainer, under the oldest Lightning, which comes first on the path.
+test-oldest: $(VENV)/.test-tools $(VENV)/oldest
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(BIN)/pytest --numprocesses 2 --dist loadgroup $(WITH_OLDEST)
+
 lint: $(VENV)/.lint-tools
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/clang-format --dry-run --Werror $(CPP)
 
 format: $(VENV)/.lint-tools
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CPP)
 
-benchmark: $(VENV)/.installed
+wheel: $(VENV)/.test-tools
+	rm -rf build dist
+	$(BIN)/python -m build --outdir build
+	PATH=$(abspath $(BIN)):$$PATH auditwheel repair --wheel-dir dist build/*.whl
+	mv build/*.tar.gz dist
+	$(BIN)/auditwheel show dist/*.whl
+	$(BIN)/twine check --strict dist/*
+
+benchmark: $(VENV)/.benchmark-tools
 	$(BIN)/python benchmarks/overhead.py
 
 scoreboard: $(VENV)/.installed
@@ -42,12 +56,16 @@ picture: $(VENV)/.test-tools
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet $(TORCH:%='%')
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.torch pyproject.toml setup.py CMakeLists.txt $(CORE)
 	$(BIN)/pip install --quiet --editable ".[report]"
 	touch $@
+
+$(VENV)/oldest: requirements/oldest.txt $(VENV)/.torch
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@ --requirement $<
 
 $(VENV)/.%-tools: requirements/%.txt $(VENV)/.installed
 	$(BIN)/pip install --quiet --requirement $<

@@ -152,7 +152,9 @@ def main() -> None:
     # Only now: a process that has started CUDA cannot fork one that uses it.
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     print(f"{hardware}, torch {torch.__version__}, Lightning {pl.__version__}")
-    print(f"{workload.name}: {arguments.sets} x {arguments.rounds} rounds of {arguments.steps} steps")
+    print(
+        f"{workload.name}: {arguments.sets} x {arguments.rounds} rounds of {arguments.steps} steps"
+    )
     report({timer: [turn for turns in sets for turn in turns[timer]] for timer in TIMERS})
 
 

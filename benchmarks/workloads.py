@@ -99,13 +99,12 @@ def train(workload: Workload, before_step: Callable[[], bool], **settings: Any) 
         batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
     trainer = pl.Trainer(
         accelerator="cuda" if on_gpu else "cpu",
-        devices=1,
         precision=workload.precision,
         max_epochs=-1,
         logger=CSVLogger("."),
         enable_checkpointing=False,
         enable_model_summary=False,
-        **{"enable_progress_bar": False, **settings},
+        **{"devices": 1, "enable_progress_bar": False, **settings},
     )
     batches = _Repeated(batch, workload.steps_in_an_epoch)
     loader = DataLoader(batches, batch_size=None, collate_fn=dict)

@@ -2,11 +2,14 @@
 
 import json
 import threading
+from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 import torch.distributed as dist
 
+from faults import AMONG_RANKS, remove_name
 from jobs import Stream, hooks
 from lightning_cudatime import CudaIterationTimer
 from lightning_cudatime.engine import live
@@ -99,6 +102,29 @@ def notes_threads(world):
             patch.setattr(mailbox.Mailbox, name, noted(getattr(mailbox.Mailbox, name)))
         trainer = endless(world, "threads", steps=25, slow_from=99)
     trainer.logger.log_metrics({"threads": list(threads)})
+    return trainer
+
+
+def without_a_name(name, world):
+    with pytest.MonkeyPatch.context() as patch:
+        remove_name(patch, name)
+        return endless(world, name, steps=15, slow_from=99)
+
+
+SCENARIOS |= {name: partial(without_a_name, name) for name in AMONG_RANKS}
+
+
+@scenario
+def notes_ports(world):
+    def listening():
+        finish_errands()
+        sockets = psutil.Process().net_connections()
+        ports.append(sorted(it.laddr.port for it in sockets if not it.raddr))
+
+    ports = []
+    listening()
+    trainer = endless(world, "ports", steps=25, slow_from=99, after_step=listening)
+    trainer.logger.log_metrics({"ports": ports})
     return trainer
 
 

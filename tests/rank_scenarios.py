@@ -1,5 +1,6 @@
 """Run under torchrun by test_ranks.py. One job plays all scenarios, as starting one is slow."""
 
+import errno
 import io
 import json
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
 
@@ -276,6 +278,19 @@ def timing_fails_on_one_rank(world):
 
 
 @scenario
+def disk_is_full_on_one_rank(world):
+    def fails(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.MonkeyPatch.context() as patch:
+        if RANK == 1:
+            patch.setattr(LocalFileSystem, "pipe_file", fails)
+        trainer = ddp_trainer(CudaIterationTimer(dirpath="full"), max_epochs=2)
+        trainer.fit(Model(10), Loader(3))
+    return trainer
+
+
+@scenario
 def counts_collectives(world):
     calls = []
 
@@ -303,7 +318,7 @@ def play(function, driver_library):
     ):
         warnings.simplefilter("always")
         trainer = function(CudaWorld(driver_library).install(patch))
-    (timer,) = (each for each in trainer.callbacks if isinstance(each, CudaIterationTimer))
+    (timer,) = (each for each in trainer.callbacks if hasattr(each, "summary"))
     return {
         "summary": timer.summary().to_dict(),
         "printed": printed.getvalue(),

@@ -64,8 +64,8 @@ def write_records(file, records):
     file.write_bytes(b"".join(map(framed, records)))
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never came to pass"
         time.sleep(0.02)

@@ -14,8 +14,9 @@ from jobs import Loader, MemoryLogger, Model, fit, hooks, make_trainer, ms, time
 from lightning_cudatime import CudaIterationTimer, _core
 from lightning_cudatime.engine import own_figures, reporting
 from lightning_cudatime.marks import clocks, instruments
-from lightning_cudatime.probes import trainer_taps
+from lightning_cudatime.probes import of_torch, trainer_taps
 from lightning_cudatime.reports import table
+from virtual_time import host
 
 
 def trained(*callbacks, **arguments):
@@ -67,27 +68,23 @@ def test_driver_fails_at_the_start(cuda, call, code, after, name):
     assert (cuda.count("live events"), cuda.count("retained contexts")) == (0, 0)
 
 
-@pytest.mark.parametrize(
-    "call",
-    [
-        "cuCtxGetCurrent",
-        "cuCtxPushCurrent_v2",
-        "cuStreamIsCapturing",
-        "cuEventRecord",
-        "cuEventQuery",
-        "cuEventElapsedTime_v2",
-    ],
-)
 @pytest.mark.parametrize(("code", "cause"), [(709, "IS_DESTROYED"), (700, "an earlier kernel")])
-def test_driver_fails_in_mid_epoch(cuda, call, code, cause):
-    breaks = hooks(on_train_batch_start=lambda t: t.global_step == 2 and cuda.fail(call, code))
-    trainer = survives(cause, breaks)
+def test_driver_that_fails_in_mid_epoch_leaves_what_was_measured(cuda, code, cause):
+    def breaks(trainer):
+        host(50)  # So that the timer looks at the device after each batch
+        if trainer.global_step == 2:
+            cuda.fail("cuEventRecord", code)
+
+    trainer = survives(cause, hooks(on_train_batch_start=breaks))
     logger = trainer.logger
-    measured, none = logger.values("train/iterations")
-    assert (measured in (1, 2), none) == (True, 0)
-    assert logger.values("train/dropped") == [4 - measured, 4]
-    assert logger.values("train/iter_time_epoch") == [ms(11)]
+    assert (logger.values("train/iterations"), logger.values("train/dropped")) == ([1, 0], [3, 4])
+    assert logger.values("train/iter_time_epoch") == [ms(61)]
     assert not trainer.progress_bar_metrics
+
+
+def test_torch_that_cannot_name_the_stream(cuda, monkeypatch):
+    monkeypatch.setattr(of_torch, "current_stream_getter", lambda _: lambda: 1 / 0)
+    assert_no_time_was_shown(survives("the current stream is not known: ZeroDivisionError"))
 
 
 @pytest.mark.parametrize("key", ["train/iter_time", "validation/iter_time_epoch"])
@@ -98,15 +95,31 @@ def test_monitor_outlives_the_driver(cuda, key):
     assert stopper.best_score.item() == ms(11 if key == "train/iter_time" else 5)
 
 
-def test_logger_that_raises_on_our_rows_affects_no_other(cpu):
+@pytest.mark.parametrize("key", ["train/iter_time_step", "train/iterations", "validation/dropped"])
+def test_logger_that_raises_on_our_rows_still_gets_the_users_and_affects_no_other(cpu, key):
     class Picky(MemoryLogger):
         def log_metrics(self, metrics, step=None):
-            if "train/iter_time_step" in metrics:
+            if key in metrics:
+                raise OSError("quota exceeded")
+            super().log_metrics(metrics, step)
+
+    picky, healthy = Picky(), MemoryLogger()
+    logs = hooks(on_train_epoch_end=lambda trainer: trainer.lightning_module.log("own", 1.0))
+    survives("Picky failed on rank 0", logs, logger=[picky, healthy])
+    assert picky.series("own") == healthy.series("own") == [(3, 1), (7, 1)]
+    assert healthy.steps("train/iter_time_step") == list(range(8))
+    assert healthy.values("train/iterations") == [4, 4]
+
+
+def test_logger_that_raises_on_the_users_own_row_ends_the_run_as_it_would(cpu):
+    class Broken(MemoryLogger):
+        def log_metrics(self, metrics, step=None):
+            if "own" in metrics:
                 raise OSError("quota exceeded")
 
-    healthy = MemoryLogger()
-    survives("Picky failed on rank 0", logger=[Picky(), healthy])
-    assert healthy.steps("train/iter_time_step") == list(range(8))
+    logs = hooks(on_train_epoch_end=lambda trainer: trainer.lightning_module.log("own", 1.0))
+    with pytest.raises(OSError, match="quota"), pytest.warns(RuntimeWarning, match="quota"):
+        trained(CudaIterationTimer(), logs, logger=Broken())
 
 
 @pytest.mark.parametrize(
@@ -155,8 +168,8 @@ def test_bug_in_mid_epoch_keeps_what_was_measured(either_clock):
             trainer.profiler = PassThroughProfiler()
 
     logger = survives("profiler", hooks(on_train_batch_start=lose_the_profiler)).logger
-    assert logger.values("train/iterations") == [2, 0]
-    assert logger.values("train/dropped") == [2, 4]
+    assert logger.values("train/iterations") == [3, 0]
+    assert logger.values("train/dropped") == [1, 4]
     assert logger.values("train/iter_time_epoch") == [ms(11)]
 
 

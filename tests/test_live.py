@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import live_scenarios
+from faults import AMONG_RANKS
 from jobs import Loader, Model, Stream, hooks, summarize, timer_warnings
 from lightning_cudatime import CudaIterationTimer
 from lightning_cudatime.engine import live
@@ -141,3 +142,17 @@ def test_store_that_fails_gives_one_warning_and_leaves_the_file_current(job):
 def test_store_is_used_off_the_training_thread_only(job):
     for rank in job["notes_threads"].ranks:
         assert rank["rows"][-1][1] == {"threads": ["lightning-cudatime"]}
+
+
+def test_timer_opens_no_port(job):
+    for rank in job["notes_ports"].ranks:
+        before, *after_each_step = rank["rows"][-1][1]["ports"]
+        assert before  # Those of torch.distributed
+        assert after_each_step == [before] * 25
+
+
+@pytest.mark.parametrize("name", AMONG_RANKS)
+def test_private_name_that_is_gone(job, name):
+    outcome = job[name]
+    assert [[f"no {name}_gone" in it for it in rank] for rank in outcome.warnings] == [[True]] * 2
+    assert outcome.shared["train/iterations"] == 30

@@ -48,6 +48,13 @@ def test_wheel_built_from_the_sdist(source):
         names = set(archive.namelist())
     data = ("py.typed", "_core.pyi", "reports/page.html")
     assert {f"lightning_cudatime/{name}" for name in data} <= names
+    if sys.platform == "linux":
+        tools = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+        run("auditwheel", "repair", wheel, env=os.environ | tools)  # It needs patchelf.
+        (wheel,) = Path("wheelhouse").glob("*manylinux*.whl")
+        with zipfile.ZipFile(wheel) as archive:  # It needs no library but the system's.
+            assert len([name for name in archive.namelist() if ".so" in name]) == 1
+    run(sys.executable, "-m", "twine", "check", "--strict", wheel, *Path("dist").glob("*.tar.gz"))
     run(*PIP_INSTALL, wheel)
     assert_installed_copy_trains()
 

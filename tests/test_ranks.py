@@ -223,6 +223,13 @@ def test_four_collectives_an_epoch_and_none_in_the_loop(job):
     assert job["counts_collectives"].logger.last["collectives at"] == [5] * 4 + [10] * 4
 
 
+def test_full_disk_on_one_rank(job):
+    outcome = job["disk_is_full_on_one_rank"]
+    told = [["No space left" in message for message in rank] for rank in outcome.warnings]
+    assert told == [[True] * (rank == 1) for rank in range(outcome.size)]
+    assert load(outcome.folder / "full").stages["train"].iterations == 6 * outcome.size
+
+
 def test_ddp_spawn():
     timer = CudaIterationTimer(dirpath="run")
     trainer = make_trainer(

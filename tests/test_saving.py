@@ -21,6 +21,7 @@ from lightning_cudatime import CudaIterationTimer, Summary, load, region
 from lightning_cudatime.engine import reporting, saving
 from lightning_cudatime.storage.run_folder import RunFolder
 from saved_runs import command, rank_file, records_in, saved, wait_until
+from torchrun import job_environment
 from virtual_time import gpu, sync
 
 
@@ -88,8 +89,7 @@ make_trainer(CudaIterationTimer(dirpath="run")).fit(Hangs(), iter(torch.ones(99,
 @pytest.mark.parametrize("comes_first", [True, False])
 def test_job_that_hangs_and_is_killed_has_every_finished_iteration(cpu, comes_first):
     earlier = None if comes_first else saved("run")
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
-    with subprocess.Popen([sys.executable, "-c", HANGS], env=environment) as job:
+    with subprocess.Popen([sys.executable, "-c", HANGS], env=job_environment()) as job:
         try:
             wait_until(lambda: iterations_on_disk("run") == 25 or job.poll() is not None)
         finally:
@@ -119,6 +119,16 @@ def test_iterations_that_the_gpu_finishes_while_the_host_hangs_are_saved(cuda, e
     summary = saved("run", Model(100), Loader(12), callbacks=[hooks(on_train_batch_start=hang)])
     assert cuda.count("invalidated captures") == 0
     assert summary.stages["train"].phases["iter_time"].sum == ms(1200)
+
+
+def test_driver_that_holds_the_saver_up_leaves_other_threads_running(cuda, eager):
+    def hang(trainer):
+        cuda.driver.sim_hold_queries(True)
+        wait_until(lambda: cuda.count("held queries") == 1, seconds=30)
+        cuda.driver.sim_hold_queries(False)
+
+    summary = saved("run", Model(100), Loader(1), callbacks=[hooks(on_train_batch_start=hang)])
+    assert summary.stages["train"].iterations == 1
 
 
 def test_saving_at_any_moment_changes_no_figure(either_clock, monkeypatch):

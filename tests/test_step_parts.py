@@ -3,8 +3,9 @@
 import pytest
 import torch
 from pytorch_lightning.plugins import MixedPrecision
+from pytorch_lightning.strategies import SingleDeviceStrategy
 
-from jobs import Loader, Model, WholeStep, fit, hooks, ms
+from jobs import Loader, Model, WholeStep, fit, hooks, ms, summarize
 from lightning_cudatime import CudaIterationTimer
 from virtual_time import gpu
 
@@ -194,3 +195,17 @@ def test_compiled(manual, runs):
     forward = 10 if manual else 11
     times = parts(torch.compile(model, backend="eager"))
     assert times == expected(runs * forward, runs * 20, runs * 8)
+
+
+def test_updates_are_no_stalls_where_the_strategy_accumulates(cpu):
+    class LikeDeepSpeed(SingleDeviceStrategy):
+        handles_gradient_accumulation = True
+
+    class SlowUpdate(Model):
+        def on_before_optimizer_step(self, optimizer):
+            gpu(150 * ((self.trainer.fit_loop.epoch_loop.batch_idx + 1) % 16 == 0))
+
+    summary = summarize(
+        SlowUpdate(20), Loader(160), strategy=LikeDeepSpeed(), accumulate_grad_batches=16
+    )
+    assert [finding.kind for finding in summary.findings] == ["compute_bound"]

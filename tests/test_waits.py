@@ -158,3 +158,22 @@ def test_with_ddps_own_all_reduce_on_the_real_clock(job):
     logger = job["real_time"].logger
     assert statistics.median(logger.values("train/sync_time_step")) > 0.035
     assert statistics.median(logger.values("train/compute_time_step")) < 0.020
+
+
+@pytest.mark.parametrize(
+    ("place", "phase"),
+    [("loader", "data_time"), *((it, f"{it}_time") for it in ("forward", "backward", "optimizer"))],
+)
+def test_plain_loop_names_the_late_rank(job, place, phase):
+    outcome = job[f"plain {place}"]
+    first = outcome.summary["findings"][0]
+    assert (first["kind"], first["rank"], first["phase"]) == ("straggler", 1, phase)
+    assert first["predicted_iter_time"] == pytest.approx(0.035, rel=0.02)
+    assert (outcome.shared["train/iterations"], outcome.warnings) == (48, [[], []])
+
+
+def test_plain_loop_blames_no_rank_without_cause(job):
+    assert [it["kind"] for it in job["plain nowhere"].summary["findings"]] == ["compute_bound"]
+    unmarked = job["plain unmarked"].summary
+    assert 'without phase("backward")' in unmarked["notes"][0]
+    assert [it["rank"] for it in unmarked["findings"]] == [None]

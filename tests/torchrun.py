@@ -20,22 +20,28 @@ def _free_port():
         return probe.getsockname()[1]
 
 
-def torchrun(script, *arguments, nodes=1, per_node=2, node_environment=lambda node: {}):
-    """Runs `script` to its end, or fails the test with the output. A hang fails it too."""
+def job_environment():
+    tests = Path(__file__).parent
+    folders = [str(tests), str(tests.with_name("benchmarks")), os.environ.get("PYTHONPATH")]
+    return os.environ | {
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, folders)),
+    }
+
+
+def torchrun(*arguments, nodes=1, per_node=2, node_environment=lambda node: {}):
+    """Runs a script to its end and returns its output, or fails the test. A hang fails it too."""
     command = [sys.executable, "-m", "torch.distributed.run"]
     command += [f"--nnodes={nodes}", f"--nproc-per-node={per_node}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={_free_port()}"]
-    tests = Path(__file__).parent
-    import_path = os.pathsep.join(map(str, (tests, tests.with_name("benchmarks"))))
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": import_path}
 
     with ExitStack() as stack:
         output = stack.enter_context(tempfile.TemporaryFile("a+"))
         agents = []
         for node in range(nodes):
             agent = subprocess.Popen(
-                [*command, f"--node-rank={node}", script, *arguments],
-                env=environment | node_environment(node),
+                [*command, f"--node-rank={node}", *arguments],
+                env=job_environment() | node_environment(node),
                 stdout=output,
                 stderr=output,
             )
@@ -46,9 +52,10 @@ def torchrun(script, *arguments, nodes=1, per_node=2, node_environment=lambda no
             succeeded = all(agent.wait(timeout=240) == 0 for agent in agents)
         except subprocess.TimeoutExpired:
             succeeded = False
+        output.seek(0)
         if not succeeded:
-            output.seek(0)
             pytest.fail(f"torchrun failed or hung:\n{output.read()[-8000:]}")
+        return output.read()
 
 
 class Outcome:

@@ -7,6 +7,7 @@ the same time, so a rank waits exactly as long as it would on a real one.
 import time
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,8 +18,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from jobs import Loader, Model, hooks, make_trainer, slow_backward
-from lightning_cudatime import CudaIterationTimer, _core
+from jobs import Loader, MemoryLogger, Model, hooks, make_trainer, slow_backward
+from lightning_cudatime import CudaIterationTimer, LoopTimer, _core
 from lightning_cudatime.marks import clocks
 from rank_scenarios import RANK, ddp_trainer, play_all
 from virtual_time import HostWorld, gpu, host
@@ -271,6 +272,30 @@ def fully_sharded(world):
     trainer = make_trainer(strategy=strategy, devices=2)
     trainer.fit(Sharded(), Loader(4))
     return trainer
+
+
+def plain_loop(place, world, marks_backward=True):
+    def late(here):
+        gpu(LATE_MS * (here == place and RANK == 1))
+
+    with in_lockstep(world) as align:
+        model = DistributedDataParallel(Network(late, norm=place == "optimizer"))
+        align.on_fit_start(SimpleNamespace(model=model))
+        with LoopTimer(model) as timer:
+            batches = (late("loader") or batch for batch in Loader(24))
+            for batch in timer.wrap(batches):
+                with timer.phase("forward"):
+                    loss = model(batch)
+                with timer.phase("backward" if marks_backward else "forward"):
+                    loss.backward()
+                with timer.phase("optimizer"):
+                    model.module.on_before_optimizer_step(None)
+            values = {key: torch.tensor(it) for key, it in timer.finish_epoch().items()}
+    return SimpleNamespace(callbacks=[timer], callback_metrics=values, logger=MemoryLogger())
+
+
+SCENARIOS |= {f"plain {place}": partial(plain_loop, place) for place in PLACES[:-1]}
+SCENARIOS["plain unmarked"] = partial(plain_loop, "forward", marks_backward=False)
 
 
 @scenario

@@ -18,8 +18,8 @@ struct Reading {
   Nanos lead;    // How long after the host's recording of the mark that was.
 };
 
-// Says when the device reached each mark. No method waits for the device, and the first three
-// may throw ClockError.
+// Says when the device reached each mark. No method waits for the device, and those that are not
+// noexcept may throw ClockError.
 //
 // Each recorded slot is read once, in the order of recording. The slot read last is the reference
 // for the next reading, so it must not be recorded again until then.
@@ -37,6 +37,9 @@ class Clock {
 
   // Empty until the device has reached the mark. `host` is what `record` was given.
   virtual std::optional<Reading> read(std::size_t slot, Nanos host) = 0;
+
+  // Throws if something has failed that could not throw at the time, such as `close`.
+  virtual void check() const {}
 
   // Returns once the driver answers. Alone of all, it may run beside another method.
   virtual void wait_for_driver() noexcept {}

@@ -14,7 +14,8 @@ constexpr Nanos kTieInterval = 500'000'000;
 // Stream 0 means "of this thread's context", and the thread may have another one or none.
 class InContext {
  public:
-  InContext(const cuda::Driver& driver, cuda::Context context) : driver_(driver) {
+  InContext(const cuda::Driver& driver, cuda::Context context, cuda::Failure& failure)
+      : driver_(driver), failure_(failure) {
     cuda::Context current = nullptr;
     driver.current_context(&current);
     pushed_ = current != context;
@@ -23,25 +24,28 @@ class InContext {
   InContext(const InContext&) = delete;
   ~InContext() {
     cuda::Context popped = nullptr;
-    if (pushed_) driver_.pop_context.unchecked(&popped);
+    if (pushed_) driver_.pop_context.noting(failure_, &popped);
   }
 
  private:
   const cuda::Driver& driver_;
+  cuda::Failure& failure_;
   bool pushed_;
 };
 
 // In any other mode, querying an event invalidates a graph capture that is under way on any thread.
 class InRelaxedCaptureMode {
  public:
-  explicit InRelaxedCaptureMode(const cuda::Driver& driver) : driver_(driver) {
+  InRelaxedCaptureMode(const cuda::Driver& driver, cuda::Failure& failure)
+      : driver_(driver), failure_(failure) {
     driver.exchange_capture_mode(&mode_);
   }
   InRelaxedCaptureMode(const InRelaxedCaptureMode&) = delete;
-  ~InRelaxedCaptureMode() { driver_.exchange_capture_mode.unchecked(&mode_); }
+  ~InRelaxedCaptureMode() { driver_.exchange_capture_mode.noting(failure_, &mode_); }
 
  private:
   const cuda::Driver& driver_;
+  cuda::Failure& failure_;
   int mode_ = cuda::kCaptureModeRelaxed;
 };
 
@@ -60,7 +64,7 @@ void CudaClock::open(std::size_t slots) {
   driver.get_device(&device_, ordinal_);
   driver.retain_context(&context_, device_);
 
-  const InContext in_context(driver, context_);
+  const InContext in_context(driver, context_, late_failure_);
   driver.create_stream(&idle_stream_, cuda::kStreamNonBlocking);
   driver.create_event(&tie_event_, cuda::kEventDefault);
   events_.resize(slots);
@@ -69,9 +73,10 @@ void CudaClock::open(std::size_t slots) {
 
 bool CudaClock::record(std::size_t slot, Nanos host) {
   if (!usable()) return false;
+  check();
   const auto stream = reinterpret_cast<cuda::Stream>(current_stream_());
   if (!usable()) return false;  // That call may let another thread in, which may close the clock.
-  const InContext in_context(*driver_, context_);
+  const InContext in_context(*driver_, context_, late_failure_);
   if (capturing(stream)) return false;  // The event would become a node that nobody can query.
 
   if (!tied_slot_ && (!tie_recorded_at_ || host - *tie_recorded_at_ >= kTieInterval)) {
@@ -85,8 +90,9 @@ bool CudaClock::record(std::size_t slot, Nanos host) {
 
 std::optional<Reading> CudaClock::read(std::size_t slot, Nanos host) {
   if (!usable()) throw ClockError("the CUDA clock is closed, or belongs to another process");
-  const InContext in_context(*driver_, context_);
-  const InRelaxedCaptureMode relaxed(*driver_);
+  check();
+  const InContext in_context(*driver_, context_, late_failure_);
+  const InRelaxedCaptureMode relaxed(*driver_, late_failure_);
   const cuda::Event event = events_[slot];
   if (!finished(event)) return std::nullopt;
 
@@ -105,26 +111,31 @@ void CudaClock::wait_for_driver() noexcept {
   const std::lock_guard lock(closing_);
   if (!usable()) return;
   try {
-    const InContext in_context(*driver_, context_);
-    const InRelaxedCaptureMode relaxed(*driver_);
-    driver_->query_event.unchecked(tie_event_);
+    cuda::Failure ignored;
+    const InContext in_context(*driver_, context_, ignored);
+    const InRelaxedCaptureMode relaxed(*driver_, ignored);
+    finished(tie_event_);
   } catch (const ClockError&) {
     // A failure that lasts is reported by the next reading.
   }
+}
+
+void CudaClock::check() const {
+  if (late_failure_.result != cuda::kSuccess) throw driver_->library.explain(late_failure_);
 }
 
 void CudaClock::close() noexcept {
   if (!usable()) return;
   const std::lock_guard lock(closing_);
   // Not InContext, which throws: after a fault, as much as possible is still given back.
-  const bool pushed = driver_->push_context.unchecked(context_) == cuda::kSuccess;
+  const bool pushed = driver_->push_context.noting(late_failure_, context_);
   for (cuda::Event event : events_) {
-    if (event != nullptr) driver_->destroy_event.unchecked(event);
+    if (event != nullptr) driver_->destroy_event.noting(late_failure_, event);
   }
-  if (tie_event_ != nullptr) driver_->destroy_event.unchecked(tie_event_);
-  if (idle_stream_ != nullptr) driver_->destroy_stream.unchecked(idle_stream_);
-  if (pushed) driver_->pop_context.unchecked(&context_);
-  driver_->release_context.unchecked(device_);
+  if (tie_event_ != nullptr) driver_->destroy_event.noting(late_failure_, tie_event_);
+  if (idle_stream_ != nullptr) driver_->destroy_stream.noting(late_failure_, idle_stream_);
+  if (pushed) driver_->pop_context.noting(late_failure_, &context_);
+  driver_->release_context.noting(late_failure_, device_);
   context_ = nullptr;
 }
 

@@ -23,6 +23,7 @@ class CudaClock final : public Clock {
   void open(std::size_t slots) override;
   bool record(std::size_t slot, Nanos host) override;
   std::optional<Reading> read(std::size_t slot, Nanos host) override;
+  void check() const override;
   void wait_for_driver() noexcept override;
   void close() noexcept override;
 
@@ -38,6 +39,7 @@ class CudaClock final : public Clock {
 
   std::optional<cuda::Driver> driver_;
   std::mutex closing_;  // Keeps `close` and `wait_for_driver` apart.
+  cuda::Failure late_failure_;
   long owner_process_ = 0;
   cuda::Device device_ = 0;
   cuda::Context context_ = nullptr;

@@ -1,6 +1,5 @@
 #include "clocks/driver.h"
 
-#include "clocks/clock.h"
 #include "clocks/platform.h"
 
 namespace cudatime::cuda {
@@ -23,7 +22,8 @@ void* Library::find(std::initializer_list<const char*> names) const {
                    ", and one for CUDA 11.0 or later is needed");
 }
 
-void Library::fail(const char* call, Result result) const {
+ClockError Library::explain(const Failure& failure) const {
+  const auto [call, result] = failure;
   using NameError = Result (*)(Result, const char**);
   const char* name = nullptr;
   reinterpret_cast<NameError>(find({"cuGetErrorName"}))(result, &name);
@@ -31,7 +31,7 @@ void Library::fail(const char* call, Result result) const {
   std::string message = std::string(call) + " returned " + (name ? name : "an unknown error") +
                         " (" + std::to_string(result) + ")";
   if (is_sticky(result)) message += ", which an earlier kernel caused and PyTorch will report";
-  throw ClockError(message);
+  return ClockError(message);
 }
 
 }  // namespace cudatime::cuda

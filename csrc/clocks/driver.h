@@ -3,6 +3,8 @@
 #include <initializer_list>
 #include <string>
 
+#include "clocks/clock.h"
+
 // The part of the CUDA driver API that the clock needs, bound at run time so that the build needs
 // no toolkit. tests/test_driver_header.py checks these declarations against the real cuda.h.
 namespace cudatime::cuda {
@@ -21,6 +23,12 @@ inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr int kCaptureStatusNone = 0;
 inline constexpr int kCaptureModeRelaxed = 2;
 
+// The first error of calls that may not throw.
+struct Failure {
+  const char* call = nullptr;
+  Result result = kSuccess;
+};
+
 class Library {
  public:
   explicit Library(const std::string& name);
@@ -28,7 +36,7 @@ class Library {
   // The first of `names` that the driver exports. Throws ClockError if it is too old for all.
   void* find(std::initializer_list<const char*> names) const;
 
-  [[noreturn]] void fail(const char* call, Result result) const;
+  ClockError explain(const Failure& failure) const;
 
  private:
   void* handle_;
@@ -52,12 +60,16 @@ class Call {
   // False on the `expected` error. Throws ClockError on any other.
   bool succeeds(Result expected, Args... args) const {
     const Result result = function_(args...);
-    if (result != kSuccess && result != expected) library_.fail(name_, result);
+    if (result != kSuccess && result != expected) throw library_.explain({name_, result});
     return result == kSuccess;
   }
 
   // For clean-up, which must go on after an error.
-  Result unchecked(Args... args) const noexcept { return function_(args...); }
+  bool noting(Failure& first, Args... args) const noexcept {
+    const Result result = function_(args...);
+    if (first.result == kSuccess) first = {name_, result};
+    return result == kSuccess;
+  }
 
  private:
   Library library_;

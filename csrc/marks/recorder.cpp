@@ -94,6 +94,11 @@ void Recorder::leave_call(Payer payer) {
 
 std::vector<Row> Recorder::poll() {
   read_finished_marks();
+  try {
+    clock_->check();
+  } catch (const ClockError& error) {
+    fail(error);
+  }
   if (unreported_failure_) throw *std::exchange(unreported_failure_, std::nullopt);
   return ledger_.take_rows();
 }
@@ -248,7 +253,7 @@ void Recorder::book_measured(const Destination& destination) {
 }
 
 void Recorder::fail(const ClockError& error) {
-  unreported_failure_ = error;
+  if (!std::exchange(has_failed_, true)) unreported_failure_ = error;
   close();
 }
 

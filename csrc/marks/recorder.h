@@ -125,6 +125,7 @@ class Recorder {
 
   const std::shared_ptr<Clock> clock_;
   bool is_open_ = true;
+  bool has_failed_ = false;
   std::optional<ClockError> unreported_failure_;
   const HostTime now_;
   const Nanos created_at_;

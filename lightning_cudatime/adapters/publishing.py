@@ -6,16 +6,13 @@ value that arrives late on the wrong step.
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from time import monotonic
 from typing import TYPE_CHECKING
 
 import torch
 
 from lightning_cudatime import _core
-from lightning_cudatime.failures import Fuse
+from lightning_cudatime.adapters.outlet import Outlet
 from lightning_cudatime.options import Options
 from lightning_cudatime.phases import (
     HEADLINE,
@@ -28,33 +25,17 @@ from lightning_cudatime.phases import (
 )
 from lightning_cudatime.probes import of_trainer
 from lightning_cudatime.probes.namespaces import package_of
-from lightning_cudatime.probes.taps import ArgumentTap, Tap
+from lightning_cudatime.probes.taps import Tap
 from lightning_cudatime.statistics.keys import epoch_values, reduced_times
 from lightning_cudatime.statistics.tally import Series, Tally, iterations_in
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
-    from pytorch_lightning.loggers import Logger
-
-_SCALARS_IN_A_BLOCK = 128
-# `save` can cost as much as a short step. Lightning saves too, with its rows and at the end.
-_SECONDS_BETWEEN_SAVES = 1.0
 
 
 def _tensor(value: float) -> torch.Tensor:
     # On the CPU, or it would stall the GPU.
     return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
-
-
-def _blank_scalars() -> Iterator[tuple[torch.Tensor, array[float], int]]:
-    """Tensors without end, each with the array and index at which its value is set.
-
-    Made in blocks, they cost a fifth. None is used twice, since EarlyStopping keeps a view.
-    """
-    while True:
-        block = array("d", [0.0] * _SCALARS_IN_A_BLOCK)
-        for index, scalar in enumerate(torch.frombuffer(block, dtype=torch.float64).unbind()):
-            yield scalar, block, index
 
 
 def _tensors(values: Mapping[str, float]) -> dict[str, torch.Tensor]:
@@ -71,31 +52,20 @@ class Publisher:
             (column, key("train", NAMES[column]), key("train", NAMES[column] + self._step_suffix))
             for column in HEADLINE
         ]
-        self._scalars = _blank_scalars()
-        self._next_save = monotonic()
-        self._logger_fuses: dict[int, Fuse] = {}
-        self._axes: dict[int, int] = {}  # By logger, the step that it was last given
+        self._epoch_keys: set[str] = set()
+        self._known_outlets: dict[int, Outlet] = {}
 
     def tap_loggers(self) -> Iterator[Tap]:
-        """W&B puts what users log without a step on the last that it was given, ours too."""
-
-        def note_step(logger: Logger, metrics: object, step: int | None = None) -> None:
-            if step is not None:
-                self._axes[id(logger)] = step
-
-        for logger in self._trainer.loggers:
-            if isinstance(logger, package_of(self._trainer).loggers.WandbLogger):
-                listener = self._fuse_of(logger).protect(partial(note_step, logger))
-                yield ArgumentTap(logger, "log_metrics", listener)
+        for outlet in self._outlets():
+            yield from outlet.tap()
 
     def show_live(self, times: Mapping[int, int], *, from_run_clock: bool) -> None:
         """Shows one training iteration. Host times in place of the GPU's feed only monitors."""
         monitors = of_trainer.callback_metrics(self._trainer)
         bar = of_trainer.progress_bar_metrics(self._trainer)
         for column, bare_key, step_key in self._live_keys:
-            scalar, block, index = next(self._scalars)
-            block[index] = seconds = times.get(column, 0) * SECONDS_PER_NANOSECOND
-            monitors[bare_key] = monitors[step_key] = scalar
+            seconds = times.get(column, 0) * SECONDS_PER_NANOSECOND
+            monitors[bare_key] = monitors[step_key] = _tensor(seconds)
             if from_run_clock and self._options.prog_bar:
                 bar[step_key] = seconds
             else:
@@ -120,6 +90,7 @@ class Publisher:
             if stage == "predict":  # self.log raises there.
                 self._write(values, of_trainer.logger_step_getter(self._trainer)())
                 continue
+            self._epoch_keys.update(values)
             self._feed_monitors(stage, loader, series, values)
             if loader is None:
                 self._log(stage, values)
@@ -157,22 +128,13 @@ class Publisher:
             )
 
     def _write(self, values: dict[str, float], step: int) -> None:
-        if not self._trainer.is_global_zero:
-            return
-        if saves := monotonic() >= self._next_save:
-            self._next_save = monotonic() + _SECONDS_BETWEEN_SAVES
-        for logger in self._trainer.loggers:
-            self._fuse_of(logger).run(self._write_to, logger, values, step, saves)
+        for outlet in self._outlets():
+            outlet.write(values, step)
 
-    def _write_to(self, logger: Logger, values: dict[str, float], step: int, saves: bool) -> None:
-        axis = self._axes.get(id(logger), step)
-        logger.log_metrics(dict(values), step=step)
-        if axis != step:
-            logger.log_metrics({}, step=axis)
-        if saves:
-            logger.save()
-
-    def _fuse_of(self, logger: Logger) -> Fuse:
-        if id(logger) not in self._logger_fuses:
-            self._logger_fuses[id(logger)] = Fuse(f"writing to {type(logger).__name__}", rank=0)
-        return self._logger_fuses[id(logger)]
+    def _outlets(self) -> Iterator[Outlet]:
+        wandb = package_of(self._trainer).loggers.WandbLogger
+        for logger in self._trainer.loggers if self._trainer.is_global_zero else ():
+            if id(logger) not in self._known_outlets:
+                outlet = Outlet(logger, self._epoch_keys, carries_step_on=isinstance(logger, wandb))
+                self._known_outlets[id(logger)] = outlet
+            yield self._known_outlets[id(logger)]

@@ -7,6 +7,7 @@ from functools import partial
 from math import inf
 from threading import Event, Thread
 
+from lightning_cudatime.failures import Fuse
 from lightning_cudatime.summary import Finding
 from lightning_cudatime.thresholds import LEAST_TIMES_TO_ANNOUNCE, SHARE_TO_ANNOUNCE
 
@@ -27,6 +28,7 @@ class Rounds:
 
     def __init__(self, rank: int, world_size: int, prepare: Callable[[], Errand]) -> None:
         self._prepare = prepare
+        self._fuse = Fuse("the thread that keeps the summary current", rank)
         interval = max(_INTERVAL_SECONDS, _INTERVAL_SECONDS_PER_RANK * world_size)
         self._times = _times(interval, early_by=_HEAD_START_SECONDS * (rank > 0))
         self._start: int | None = None
@@ -41,7 +43,7 @@ class Rounds:
         start = self._start = now if self._start is None else self._start
         self.due = next(start + time for time in self._times if start + time > now)
         if not is_first_batch and not (self._thread and self._thread.is_alive()):
-            errand = partial(self._work, self._prepare())
+            errand = self._fuse.protect(partial(self._work, self._prepare()))
             thread = Thread(target=errand, name="lightning-cudatime", daemon=True)
             thread.start()
             self._thread = thread

@@ -91,9 +91,10 @@ class Run:
         It prints nothing without `before_printing`.
         """
         instruments = self.instruments
-        instruments.fuse.run(instruments.poll)
+        self._collect()
         Fuse("taking the timer off", self._rank).run(instruments.attached.close)
         instruments.recorder.close()
+        instruments.fuse.run(instruments.poll)  # Which tells of a failure in closing
         self._rounds_fuse.run(self._rounds.stop)
         self._collect()
         self._books.status = status

@@ -7,7 +7,7 @@ from threading import Condition, Thread
 from time import monotonic
 from weakref import WeakMethod
 
-from lightning_cudatime.failures import Retry, warn
+from lightning_cudatime.failures import Fuse, Retry, warn
 from lightning_cudatime.storage.run_folder import RunFolder
 from lightning_cudatime.summary import Summary
 
@@ -39,7 +39,7 @@ class Saver:
         self._written: Summary | None = None
         self._is_closed = False
         self._is_quick = True
-        self._thread = Thread(target=self._work, name=THREAD_NAME, daemon=True)
+        self._thread = Thread(target=self._serve, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
     @property
@@ -75,6 +75,12 @@ class Saver:
             asked = self._asked = self._asked + 1
             self._changed.notify_all()
             return self._changed.wait_for(lambda: self._answered >= asked, patience)
+
+    def _serve(self) -> None:
+        Fuse("the thread that saves the run", self._rank).run(self._work)
+        with self._changed:  # So that nobody waits for it
+            self._is_closed, self._answered = True, self._asked
+            self._changed.notify_all()
 
     def _work(self) -> None:
         due, is_last = monotonic(), False

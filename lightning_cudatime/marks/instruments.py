@@ -80,8 +80,8 @@ class Instruments:
         except _core.ClockError as error:
             warn(
                 f"the GPU cannot be timed on rank {self.place.rank}: {error}. Training goes on, "
-                "and this rank's iterations count as dropped. Where no GPU time is left to give "
-                "them, monitors get host times; loggers never do."
+                "and this rank's further iterations count as dropped. Where no GPU time is left to "
+                "give them, monitors get host times; loggers never do."
             )
             return self.recorder.poll()
 

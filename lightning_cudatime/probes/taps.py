@@ -96,6 +96,19 @@ class CallTap(Tap):
             return self._method(*args, **kwargs)
 
 
+class DetourTap(Tap):
+    """Has a function make the call. That is given the method, and then the arguments."""
+
+    def __init__(self, owner: object, name: str, detour: Callable[..., Any]) -> None:
+        self._detour = detour
+        super().__init__(owner, name)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not self._listening:
+            return self._method(*args, **kwargs)
+        return self._detour(self._method, *args, **kwargs)
+
+
 class ArgumentTap(Tap):
     """Shows a call's arguments to a listener, which may answer with a number of calls to skip."""
 

@@ -58,10 +58,10 @@ class Statistic:
         whole = self + Statistic(lacking, 0, 0, 0, Counter({0: lacking})) if lacking else self
         figures = {"mean": whole.sum / iterations, "sum": whole.sum}
         figures |= {"min": whole.min, "max": whole.max}
-        figures |= {f"p{percent}": whole._percentile(percent) for percent in (50, 95, 99)}
+        figures |= {f"p{percent}": whole.percentile(percent) for percent in (50, 95, 99)}
         return {name: length * SECONDS_PER_NANOSECOND for name, length in figures.items()}
 
-    def _percentile(self, percent: int) -> float:
+    def percentile(self, percent: int) -> float:
         """Interpolates between the two nearest samples, as numpy and torch do."""
         below, beyond = divmod((self.count - 1) * percent, 100)
         lower = self._sample(below)

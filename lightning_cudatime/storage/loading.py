@@ -68,5 +68,5 @@ def load(path: str | os.PathLike[str]) -> SavedSummary:
     """
     run = open_run(os.fspath(path))
     summary = SavedSummary(**vars(run.summary))
-    summary._rank_files = run.ranks
+    summary._rank_files = run.ranks  # noqa: SLF001
     return summary

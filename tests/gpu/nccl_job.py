@@ -16,11 +16,12 @@ if __name__ == "__main__":
     rank = int(os.environ["RANK"])
     timer = CudaIterationTimer(reduce_fx=("mean", "sum", "min", "max", "p50"))
     late = hooks(on_before_backward=lambda _: time.sleep(0.1 * rank))
-    trainer = make_trainer(timer, late, accelerator="cuda", strategy="ddp", devices=1, num_nodes=2)
+    ranks = {"strategy": "ddp", "devices": 1, "num_nodes": 2, "use_distributed_sampler": False}
+    trainer = make_trainer(timer, late, accelerator="cuda", **ranks)
     trainer.fit(Spins(10, eval_ms=5), batches(6), batches(3 + rank))
     result = {
         "backend": torch.distributed.get_backend(),
-        "ranks": timer.summary().to_dict()["ranks"],
+        "ranks": [row.stages["train"].device_clock for row in timer.summary().ranks],
         "metrics": {k: v.item() for k, v in trainer.callback_metrics.items() if "_step" not in k},
     }
     Path(sys.argv[1], f"rank{rank}.json").write_text(json.dumps(result))

@@ -5,6 +5,7 @@ import json
 import statistics
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from torch.utils.data import DataLoader
 
 from jobs import fit, hooks, slow_backward, summarize
 from kernels import Spins, SpinsInEachPart, batches
-from lightning_cudatime import CudaIterationTimer, load, region
+from lightning_cudatime import CudaIterationTimer, LoopTimer, load, region
 from lightning_cudatime.engine import saving
 from lightning_cudatime.marks import clocks
 from lightning_cudatime.phases import COMPUTE, DATA, ITERATION
@@ -140,11 +141,47 @@ def test_loader_that_starves_the_gpu_shows():
     assert typical_ms(Spins(10), SlowLoader(50))["data"] > 35
 
 
+def test_plain_loop():
+    model = torch.nn.Linear(4, 1).cuda()
+    with LoopTimer(model, reduce_fx="p50") as timer:
+        for _ in timer.wrap(batches(20)):
+            with timer.phase("forward"):
+                spin(10)
+            spin(3)
+        times = timer.finish_epoch()
+    assert (timer.summary().clock, times["train/iterations"]) == ("cuda", 20)
+    assert 1000 * times["train/compute_time_p50"] == pytest.approx(10, rel=0.05)
+    assert 1000 * times["train/other_time_p50"] == pytest.approx(3, rel=0.05)
+
+
+def test_run_is_saved_while_the_host_waits_for_the_gpu(monkeypatch):
+    monkeypatch.setattr(saving, "_INTERVAL_SECONDS", 0.1)
+    saves = set()
+
+    def look(is_over):
+        while not is_over.wait(0.05):
+            saves.update(file.stat().st_mtime_ns for file in Path("run").glob("*.gz"))
+
+    def wait_for_long_kernel(_):
+        watcher = threading.Thread(target=look, args=[is_over := threading.Event()])
+        watcher.start()
+        spin(3000)
+        torch.ones(1, device="cuda").item()
+        is_over.set()
+        watcher.join()
+
+    waits = hooks(on_train_batch_start=wait_for_long_kernel)
+    saved("run", Spins(10), batches(1), callbacks=[waits], accelerator="cuda", devices=1)
+    assert len(saves) > 10
+
+
 def test_pinned_copies_agree_with_the_profiler():
     loader = batches(12, rows=2**24)
     with profile(activities=[ProfilerActivity.CUDA]) as profiled:
         times = typical_ms(Spins(30), loader)
-    copies = [e.device_time / 1000 for e in profiled.events() if "Pinned -> Device" in e.name]
+    copies = [
+        e.time_range.elapsed_us() / 1000 for e in profiled.events() if "Pinned -> Device" in e.name
+    ]
     assert len(copies) == len(loader)
     assert times["transfer"] == pytest.approx(statistics.median(copies), rel=0.02)
 
@@ -313,6 +350,6 @@ def test_two_nccl_ranks_agree(tmp_path):
     assert metrics["validation/iter_time_sum"] == pytest.approx(7 * metrics["validation/iter_time"])
     assert metrics["train/sync_time_p50"] > 0
     # The ranks share one card in time slices, so only the host's delay is of known length.
-    healthy, late = (row["stages"]["train"]["device_clock"] for row in first["ranks"])
+    healthy, late = first["ranks"]
     assert healthy["gradient_sync_time"] - late["gradient_sync_time"] > 0.030
     assert healthy["backward_time"] < healthy["gradient_sync_time"]

@@ -1,0 +1,79 @@
+"""Jobs that do not finish. How soon they end is for benchmarks/endings.py to say."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import endings
+from lightning_cudatime import load
+from torchrun import job_environment, torchrun
+
+
+def test_signals_and_deaths_end_the_job_as_they_would_and_leave_a_readable_run():
+    command = [sys.executable, endings.__file__, "--repeats=1"]
+    printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=job_environment())
+    lines = [json.loads(line) for line in printed.stdout.splitlines()]
+    assert [line["ending"] for line in lines] == list(endings.ENDINGS)
+    for line in lines:
+        (statuses,) = line["timed"]["statuses"]
+        assert None not in statuses + line["untimed"]["statuses"][0], "It hangs."
+        if "dies" in line["ending"]:  # After a signal, it is chance which rank goes first.
+            assert [statuses] == line["untimed"]["statuses"]
+        run = load(line["ending"])
+        assert run.status == ("running" if line["ending"] == "rank 0 dies" else "interrupted")
+        assert max(row.stages["train"].iterations for row in run.ranks if row.stages) > 10
+
+
+RESTARTS = """
+import os, signal
+from jobs import Loader, Model, hooks
+from lightning_cudatime import CudaIterationTimer
+from rank_scenarios import RANK, ddp_trainer
+
+class Quick(Model):
+    def training_step(self, batch):
+        if (RANK, self.global_step, os.environ["TORCHELASTIC_RESTART_COUNT"]) == (1, 15, "0"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return self.layer(batch).sum()
+
+ddp_trainer(CudaIterationTimer(dirpath="run"), max_epochs=3).fit(Quick(), Loader(10))
+"""
+
+
+def test_restart_by_torchrun_keeps_both_runs():
+    Path("job.py").write_text(RESTARTS)
+    # With the agent's store, gloo would find the first attempt's addresses, timer or no timer.
+    own_store = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    torchrun(
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--max-restarts=1",
+        "job.py",
+        node_environment=lambda _: own_store,
+    )
+    first, second = load("run/summary-1.json"), load("run")
+    assert first.status != "finished"
+    assert 20 <= first.stages["train"].iterations <= 30
+    assert (second.status, second.stages["train"].iterations) == ("finished", 60)
+
+
+SPAWNS = """
+from jobs import Loader, Model, make_trainer
+from lightning_cudatime import CudaIterationTimer
+
+class Fails(Model):
+    def training_step(self, batch):
+        return self.layer(batch).sum() * (1 // (self.global_step != 5))
+
+trainer = make_trainer(CudaIterationTimer(dirpath="run"), strategy="ddp_fork", devices=1)
+trainer.fit(Fails(), Loader(9))
+"""
+
+
+def test_exception_in_a_process_that_lightning_has_started():
+    job = subprocess.run(
+        [sys.executable, "-c", SPAWNS], env=job_environment(), stderr=subprocess.PIPE
+    )
+    assert b"ZeroDivisionError" in job.stderr
+    assert (load("run").status, load("run").stages["train"].iterations) == ("interrupted", 5)

@@ -11,7 +11,6 @@ pybind11_add_module(_core
   csrc/marks/marker.cpp
   csrc/marks/recorder.cpp
   csrc/python/bindings.cpp
-  csrc/python/listener.cpp
   csrc/python/shortcut.cpp
   csrc/python/watch.cpp
   csrc/statistics/history.cpp

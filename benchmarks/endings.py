@@ -11,7 +11,8 @@ import os
 import signal
 import socket
 import statistics
-from multiprocessing.synchronize import Event
+from ctypes import c_double
+from itertools import count
 from pathlib import Path
 from time import perf_counter, sleep
 
@@ -27,12 +28,12 @@ ENDINGS = {
     "rank 0 dies": (signal.SIGKILL, [0]),
     "rank 1 dies": (signal.SIGKILL, [1]),
 }
-STEP_SECONDS = 0.01
-SECONDS_OF_TRAINING = 3.5  # Past a save
-SECONDS_TO_CALL_A_HANG = 60
+STEP_SECONDS = 0.02
+STEPS_TO_A_SAVE = 170
+SECONDS_TO_CALL_A_HANG = 90
 
 
-def train(rank: int, port: int, dirpath: str | None, has_started: Event) -> None:
+def train(rank: int, port: int, ending: str, dirpath: str | None, signalled_at: c_double) -> None:
     place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": 2}
     place |= {"LOCAL_WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in place.items()}, TORCHELASTIC_RUN_ID="-")
@@ -40,10 +41,16 @@ def train(rank: int, port: int, dirpath: str | None, has_started: Event) -> None
     for stream in (1, 2):
         os.dup2(os.open(f"rank{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    number, targets = ENDINGS[ending]
+    steps_left = count(STEPS_TO_A_SAVE if dirpath else 20, -1)
 
     def before_step() -> bool:
-        has_started.set()
         sleep(STEP_SECONDS)
+        # At one place on both ranks: Lightning's handler of SIGTERM runs a collective, and can
+        # hang a job whose ranks are in different places, with or without the timer.
+        if next(steps_left) == 0 and rank in targets:
+            signalled_at.value = perf_counter()
+            signal.raise_signal(number)
         return True
 
     callbacks = [CudaIterationTimer(dirpath=dirpath)] if dirpath else []
@@ -55,21 +62,16 @@ def end_job(ending: str, dirpath: str | None) -> tuple[float, list[int | None]]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     fork = multiprocessing.get_context("fork")
-    started = [fork.Event(), fork.Event()]
-    ranks = [fork.Process(target=train, args=(it, port, dirpath, started[it])) for it in (0, 1)]
+    job = port, ending, dirpath, (signalled_at := fork.RawValue(c_double))
+    ranks = [fork.Process(target=train, args=(rank, *job)) for rank in (0, 1)]
     try:
         for rank in ranks:
             rank.start()
-        if not all(event.wait(SECONDS_TO_CALL_A_HANG) for event in started):
-            raise RuntimeError(f"The job did not start:\n{Path('rank0.log').read_text()}")
-        sleep(SECONDS_OF_TRAINING if dirpath else 0.3)
-        number, targets = ENDINGS[ending]
-        start = perf_counter()
-        for target in targets:
-            os.kill(ranks[target].pid, number)
         for rank in ranks:
             rank.join(SECONDS_TO_CALL_A_HANG)
-        return perf_counter() - start, [rank.exitcode for rank in ranks]
+        if not signalled_at.value:
+            raise RuntimeError(f"The job did not get so far:\n{Path('rank0.log').read_text()}")
+        return perf_counter() - signalled_at.value, [rank.exitcode for rank in ranks]
     finally:
         for rank in ranks:
             if rank.is_alive():

@@ -29,10 +29,10 @@ class Peers:
 
     def all_reduce(self, tensor: torch.Tensor, _operation: object) -> None:
         self.collectives += 1
-        if tensor.dtype == torch.long:  # The widths of a row's parts
+        if tensor.shape == (2,):  # The widths of a row's parts
             tensor[-1] += ROOM_FOR_RANKS
 
-    def all_gather_into_tensor(self, rows: torch.Tensor, own: torch.Tensor) -> None:
+    def all_gather_single(self, rows: torch.Tensor, own: torch.Tensor) -> None:
         self.collectives += 1
         start, template = perf_counter(), own.numpy().tobytes()
         for rank, row in enumerate(rows.view(-1, len(own)).numpy()):
@@ -51,7 +51,7 @@ def measure(ranks: int, regions: int, folder: str) -> None:
     timer = LoopTimer(model, dirpath=folder, print_summary=False)
     print(f"{ranks:,} ranks, {regions} regions")
     with patch.multiple(
-        dist, all_reduce=peers.all_reduce, all_gather_into_tensor=peers.all_gather_into_tensor
+        dist, all_reduce=peers.all_reduce, all_gather_single=peers.all_gather_single
     ):
         for epoch in range(EPOCHS):
             for batch in timer.wrap(torch.ones(STEPS, 2, 4)):

@@ -44,7 +44,7 @@ def main() -> None:
                     optimizer.zero_grad()
             times = timer.finish_epoch()  # On every rank
             if dist.get_rank() == 0:
-                print(f"Epoch {epoch}: {times['train/iter_time'] * 1000:.2f} ms an iteration")
+                print(f"Epoch {epoch}: {times.get('train/iter_time')} s an iteration")
     dist.destroy_process_group()
 
 

@@ -10,7 +10,8 @@ from weakref import WeakKeyDictionary
 
 from lightning_cudatime.adapters.trainer_run import TrainerRun
 from lightning_cudatime.adapters.trainer_timing import BatchCounts
-from lightning_cudatime.failures import Fuse, leaves_no_traceback
+from lightning_cudatime.engine.starting import start_on_all_ranks
+from lightning_cudatime.failures import leaves_no_traceback
 from lightning_cudatime.options import Options, parse_dirpath, parse_reductions
 from lightning_cudatime.phases import Loader, Stage
 from lightning_cudatime.probes.namespaces import Callback
@@ -109,8 +110,9 @@ class CudaIterationTimer(Callback):
         self._last_summary = None
         batch_counts = self._batch_counts.setdefault(trainer, BatchCounts())
         method = cast(Method, getattr(stage, "value", stage))  # Lightning passes an enum.
-        start = Fuse("starting", trainer.global_rank).protect(TrainerRun)
-        if run := start(self, trainer, method, self._options, batch_counts):
+        start = partial(TrainerRun, self, trainer, method, self._options, batch_counts)
+        device = trainer.strategy.root_device
+        if run := start_on_all_ranks(start, device, has_peers=trainer.world_size > 1):
             self._runs[trainer] = run
             run.last_resort.run(run.attach, partial(self._interrupt, trainer))
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import atexit
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic, Literal, TypeVar, get_args
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 from torch import nn
@@ -15,7 +16,9 @@ from torch.compiler import is_dynamo_compiling
 
 from lightning_cudatime import phases
 from lightning_cudatime.adapters.loop_run import LoopRun
-from lightning_cudatime.failures import Fuse, leaves_no_traceback
+from lightning_cudatime.adapters.timed_loader import TimedLoader
+from lightning_cudatime.engine.starting import start_on_all_ranks
+from lightning_cudatime.failures import leaves_no_traceback
 from lightning_cudatime.options import Options, parse_dirpath, parse_reductions
 from lightning_cudatime.phases import Stage
 from lightning_cudatime.summary import Status, Summary
@@ -24,6 +27,7 @@ from lightning_cudatime.words import listed
 T = TypeVar("T")
 
 PhaseName = Literal["transfer", "augment", "forward", "backward", "optimizer"]
+_COLUMNS = {name: phases.NAMES.index(f"{name}_time") for name in get_args(PhaseName)}
 
 
 class LoopTimer:
@@ -57,7 +61,7 @@ class LoopTimer:
                 with timer.phase("optimizer"):
                     optimizer.step()
                     optimizer.zero_grad()
-            print(timer.finish_epoch()["train/iter_time"])
+            print(timer.finish_epoch())
     """
 
     def __init__(
@@ -71,18 +75,19 @@ class LoopTimer:
         batch_size_fn: Callable[[Any], int] | None = None,
         length_fn: Callable[[Any], int] | None = None,
     ) -> None:
-        reductions, folder = parse_reductions(reduce_fx), parse_dirpath(dirpath)
         options = Options(
-            False, False, True, reductions, folder, print_summary, batch_size_fn, length_fn
+            prog_bar=False,
+            on_step=False,
+            on_epoch=True,
+            reductions=parse_reductions(reduce_fx),
+            dirpath=parse_dirpath(dirpath),
+            print_summary=print_summary,
+            batch_size_fn=batch_size_fn,
+            length_fn=length_fn,
         )
-        self._run = Fuse("starting", None).run(LoopRun, model, _device_of(model, device), options)
+        device = _device_of(model, device)
+        self._run = start_on_all_ranks(partial(LoopRun, model, device, options), device)
         self._last_summary: Summary | None = None
-        self._blocks = {
-            name: _Block(self._run, phases.NAMES.index(f"{name}_time"))
-            if self._run
-            else nullcontext()
-            for name in get_args(PhaseName)
-        }
         atexit.register(self._close_at_exit)
 
     def wrap(self, loader: Iterable[T], stage: Stage = "train") -> TimedLoader[T]:
@@ -109,14 +114,15 @@ class LoopTimer:
         """
         if is_dynamo_compiling():
             return nullcontext()
-        if name not in self._blocks:
+        if name not in _COLUMNS:
             raise ValueError(_not_one_of("phase", get_args(PhaseName), name))
-        return self._blocks[name]
+        return _Block(self._run, _COLUMNS[name]) if self._run else nullcontext()
 
     def finish_epoch(self) -> dict[str, float]:
         """The figures since the last call, of every stage and over all ranks, by logging key.
 
-        It waits for the device and the other ranks. The summary is the same without it.
+        It waits for the device and the other ranks, so call it outside ``model.join()``. A time
+        that was not measured has no key. The summary is the same without this call.
         """
         return (self._run and self._run.last_resort.run(self._run.finish_epoch)) or {}
 
@@ -143,7 +149,14 @@ class LoopTimer:
         if error is None:
             self.close()
         else:
-            self._close("interrupted", prints=leaves_no_traceback(error))
+            is_success = isinstance(error, SystemExit) and not error.code
+            self._close(
+                "finished" if is_success else "interrupted", prints=leaves_no_traceback(error)
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as in that of a model that holds the timer, is a timer that has been closed."""
+        return {"_run": None, "_last_summary": self._last_summary}
 
     def _close_at_exit(self) -> None:
         """With no collective, since the other ranks may be gone."""
@@ -155,25 +168,6 @@ class LoopTimer:
         run, self._run = self._run, None
         if run:
             self._last_summary = run.last_resort.run(run.close, status, prints=prints)
-
-
-class TimedLoader(Generic[T]):
-    """It has the loader's length and attributes."""
-
-    def __init__(self, loader: Iterable[T], stage: Stage, run: LoopRun | None) -> None:
-        self._loader, self._stage, self._run = loader, stage, run
-
-    def __iter__(self) -> Iterator[T]:
-        return self._run.iterate(self._loader, self._stage) if self._run else iter(self._loader)
-
-    def __len__(self) -> int:
-        return len(self._loader)  # type: ignore[arg-type]
-
-    def __bool__(self) -> bool:
-        return True  # Not by its length, which it may lack
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("_loader"), name)
 
 
 class _Block:

@@ -29,7 +29,7 @@ BATCHES = [torch.full((2, 4), RANK + 1.0)] * 2
 
 # What a rank does around a meeting. If one of these kept it away, its peers would wait for ever.
 NEAR_A_MEETING = [
-    Instruments.wait_for_device,
+    *(Books.__init__, Instruments.wait_for_device),
     *(OwnFigures.collect, OwnFigures.report),
     *(Books.offer, Books.add_shared, Books.take_epoch, Books.snapshot),
     *(meeting.pack, meeting.unpack),

@@ -1,4 +1,4 @@
-"""Every error of the driver at every call that the core makes, faults in the timer, and lost names."""
+"""Each error of the driver at each of the core's calls, faults in the timer, and lost names."""
 
 import re
 import sys
@@ -74,9 +74,13 @@ def raising_once(target):
 def remove_name(patch, name):
     """Has the probes ask for a name that the release lacks, which is all the same to them."""
     for module in PROBES:
+        if name not in Path(module.__file__).read_text():
+            continue
+        patched = {key: it for key, it in vars(module).items() if key == "current_stream_getter"}
         source = re.sub(rf'(?<=[."]){name}\b', f"{name}_gone", Path(module.__file__).read_text())
         for attribute, value in list(vars(module).items()):
             patch.setattr(module, attribute, value)
         exec(compile(source, module.__file__, "exec"), vars(module))
+        vars(module).update(patched)  # The simulated driver's
     patch.setitem(removed.NEEDED_FOR, f"{name}_gone", removed.NEEDED_FOR[name])
     patch.setattr(removed.IF_PRESENT, "missing", set())

@@ -8,6 +8,7 @@ import sys
 import warnings
 from contextlib import redirect_stdout
 from datetime import timedelta
+from functools import partial
 from inspect import signature
 from pathlib import Path
 
@@ -24,6 +25,9 @@ from virtual_time import CudaWorld, gpu, host
 
 RANK = int(os.environ.get("RANK", "0"))
 SCENARIOS = {}
+GATHER = next(
+    filter(partial(hasattr, torch.distributed), ("all_gather_single", "all_gather_into_tensor"))
+)
 HAS_TIMED_VALIDATION = "timedelta" in str(signature(Trainer).parameters["val_check_interval"])
 
 
@@ -303,7 +307,7 @@ def counts_collectives(world):
 
     report = hooks(on_train_end=lambda t: t.logger.log_metrics({"collectives at": calls}))
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("all_reduce", "all_gather", "all_gather_into_tensor", "gather", "reduce"):
+        for name in ("all_reduce", "all_gather", GATHER, "gather", "reduce"):
             patch.setattr(torch.distributed, name, counted(getattr(torch.distributed, name)))
         trainer = ddp_trainer(CudaIterationTimer(), report, max_epochs=2, log_every_n_steps=1)
         trainer.fit(Model(), Stream(5))  # Lightning would all-reduce a length.

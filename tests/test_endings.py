@@ -18,16 +18,16 @@ def test_signals_and_deaths_end_the_job_as_they_would_and_leave_a_readable_run()
     for line in lines:
         (statuses,) = line["timed"]["statuses"]
         assert None not in statuses + line["untimed"]["statuses"][0], "It hangs."
-        if "dies" in line["ending"]:  # After a signal, it is chance which rank goes first.
-            assert [statuses] == line["untimed"]["statuses"]
+        assert [statuses] == line["untimed"]["statuses"]
         run = load(line["ending"])
         assert run.status == ("running" if line["ending"] == "rank 0 dies" else "interrupted")
         assert max(row.stages["train"].iterations for row in run.ranks if row.stages) > 10
 
 
 RESTARTS = """
-import os, signal
-from jobs import Loader, Model, hooks
+import os, signal, torch
+from torch.utils.data import DataLoader
+from jobs import Model
 from lightning_cudatime import CudaIterationTimer
 from rank_scenarios import RANK, ddp_trainer
 
@@ -37,7 +37,8 @@ class Quick(Model):
             os.kill(os.getpid(), signal.SIGKILL)
         return self.layer(batch).sum()
 
-ddp_trainer(CudaIterationTimer(dirpath="run"), max_epochs=3).fit(Quick(), Loader(10))
+trainer = ddp_trainer(CudaIterationTimer(dirpath="run"), max_epochs=3)
+trainer.fit(Quick(), DataLoader(torch.ones(20, 4)))
 """
 
 
@@ -59,7 +60,9 @@ def test_restart_by_torchrun_keeps_both_runs():
 
 
 SPAWNS = """
-from jobs import Loader, Model, make_trainer
+import torch
+from torch.utils.data import DataLoader
+from jobs import Model, make_trainer
 from lightning_cudatime import CudaIterationTimer
 
 class Fails(Model):
@@ -67,7 +70,7 @@ class Fails(Model):
         return self.layer(batch).sum() * (1 // (self.global_step != 5))
 
 trainer = make_trainer(CudaIterationTimer(dirpath="run"), strategy="ddp_fork", devices=1)
-trainer.fit(Fails(), Loader(9))
+trainer.fit(Fails(), DataLoader(torch.ones(9, 4)))
 """
 
 

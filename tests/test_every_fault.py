@@ -18,14 +18,15 @@ from torchrun import torchrun
 
 # They are the way into the fuses, or the fuses themselves. A bad argument is meant to raise.
 OUTSIDE_THE_FUSES = ("callback.py", "timer.py", "options.py", "failures.py", "taps.py")
+OUTSIDE_THE_FUSES += ("starting.py", "timed_loader.py")
 PASS_CALLS_ON = {
     "regions.py": {"region", "__init__", "__enter__", "__exit__"},
     "host_calls.py": {"hear_collector"},
     "loop_run.py": {
-        "is_timing_here",
-        "iterate",
-        "_batches",
-        "_fetch",
+        "_is_timing_here",
+        "start_pass",
+        "fetch",
+        "stop_pass",
         "enter_block",
         "leave_block",
     },

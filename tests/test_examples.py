@@ -1,5 +1,6 @@
 """The examples of loops of one's own, as their first lines say to run them."""
 
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -14,7 +15,7 @@ PARTS = ["data_time", "transfer_time", "compute_time", "sync_time", "other_time"
 
 def run_on_two_cpu_ranks(name):
     printed = torchrun(EXAMPLES / name, node_environment=lambda _: {"CUDA_VISIBLE_DEVICES": ""})
-    assert "RuntimeWarning" not in printed
+    assert not re.search("RuntimeWarning|lightning_cudatime.*Warning", printed)
     assert printed.count("lightning-cudatime: 2 ranks, host clock") == 1
     run = load("lightning_logs")
     assert (run.method, run.status, run.sees_all_waits) == ("loop", "finished", True)
@@ -33,7 +34,7 @@ def run_on_two_cpu_ranks(name):
 
 def test_plain_ddp():
     _, printed = run_on_two_cpu_ranks("plain_ddp.py")
-    assert printed.count("ms an iteration\n") >= 2
+    assert len(re.findall(r"Epoch \d: 0\.\d+ s an iteration", printed)) == 2
 
 
 def test_fabric():

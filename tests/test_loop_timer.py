@@ -1,10 +1,13 @@
 """The timer in loops of the user's own, on one rank."""
 
+import copy
+import pickle
 import subprocess
 import sys
 import threading
 from contextlib import suppress
 from functools import partial
+from itertools import cycle, islice
 
 import pytest
 import torch
@@ -108,7 +111,7 @@ def test_validation_in_mid_epoch_is_in_no_training_iteration(timer, step, comes_
             gpu(500)
 
     for index, batch in enumerate(timer.wrap(Loader(4))):
-        if comes_first and index:
+        if comes_first:
             validate(index)
         step(batch)
         if not comes_first:
@@ -142,7 +145,7 @@ def test_endless_stream_that_is_read_by_hand(timer, step):
 
 
 def test_blocks_nest_and_do_nothing_outside_an_iteration(timer):
-    with timer.phase("optimizer"):
+    with timer.phase("transfer"):
         for _ in timer.wrap(Loader(2)):
             with timer.phase("forward"):
                 gpu(1)
@@ -151,7 +154,7 @@ def test_blocks_nest_and_do_nothing_outside_an_iteration(timer):
                 gpu(4)
     times = timer.finish_epoch()
     assert (times["train/forward_time"], times["train/augment_time"]) == (ms(5), ms(2))
-    assert "train/optimizer_time" not in times
+    assert "train/transfer_time" not in times
 
 
 @pytest.mark.parametrize(("error", "prints"), [(MemoryError, False), (KeyboardInterrupt, True)])
@@ -164,6 +167,59 @@ def test_exception_leaves_the_finished_iterations(cpu, model, capsys, error, pri
                     raise error
     assert (load("run").status, load("run").stages["train"].iterations) == ("interrupted", 3)
     assert ("train, 3 iterations" in capsys.readouterr().out) == prints
+
+
+def test_loader_goes_on_after_an_exception(timer):
+    batches = iter(timer.wrap(map(lambda number: 6 // number, [1, 0, 2, 3])))  # noqa: C417
+    assert next(batches) == 6
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert (list(batches), timer.finish_epoch()["train/iterations"]) == ([3, 2], 3)
+
+
+def test_zipped_loaders_share_their_iterations(cpu, model):
+    with LoopTimer(model) as timer:
+        for batch, _ in zip(timer.wrap(Loader(5, 50)), timer.wrap(Loader(4, 1)), strict=False):
+            loops.step(timer, model, loops.sgd(model), batch)
+        times = timer.finish_epoch()
+    assert (times["train/iterations"], times["train/data_time"]) == (4, ms(51))
+
+
+def test_look_at_one_batch_is_no_iteration(timer, step):
+    next(iter(loader := timer.wrap(Loader(4))))
+    for batch in loader:
+        step(batch)
+    assert timer.finish_epoch()["train/iter_time"] == ms(38)
+
+
+@pytest.mark.parametrize("block", ["transfer", "optimizer"])
+def test_passes_without_a_block_are_still_the_step(timer, block):
+    for _ in timer.wrap(Loader(30)):
+        gpu(30)
+        with timer.phase(block):
+            gpu(1)
+    times = timer.finish_epoch()
+    assert times["train/compute_time"] == ms(30 + (block == "optimizer"))
+    assert "overhead_bound" not in [finding.kind for finding in timer.summary().findings]
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [lambda it: islice(cycle(it), 9), lambda it: (next(iter(it)) for _ in range(3))],
+    ids=["cycle", "next(iter())"],
+)
+def test_steps_outside_the_iterations_are_told_of(timer, step, batches):
+    with pytest.warns(RuntimeWarning, match="outside the iterations of a wrapped") as record:
+        list(map(step, batches(timer.wrap(Loader(3)))))
+    assert len(timer_warnings(record)) == 1
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
+def test_copies_only_pass_batches_on(timer, duplicate):
+    other, loader = duplicate((timer, timer.wrap([1, 2])))
+    with other.phase("backward"):
+        assert list(other.wrap(loader)) == [1, 2]
+    assert other.finish_epoch() == timer.finish_epoch() == {}
 
 
 def test_loaders_exception_reaches_the_loop(timer):
@@ -191,6 +247,8 @@ def test_wrapped_loader_is_like_the_loader(timer):
 
     wrapped = timer.wrap(loader)
     assert (len(wrapped), wrapped.sampler, batches(wrapped)) == (5, loader.sampler, batches(loader))
+    wrapped.collate_fn = torch.tensor
+    assert (loader.collate_fn, len(iter(wrapped))) == (torch.tensor, 5)
     assert list(timer.wrap(iter("ab"))) == ["a", "b"]
     timer.close()
     assert batches(wrapped) == batches(loader)

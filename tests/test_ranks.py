@@ -220,7 +220,7 @@ def test_failed_rank_still_joins(job, name, failing_rank):
 
 
 def test_four_collectives_an_epoch_and_none_in_the_loop(job):
-    assert job["counts_collectives"].logger.last["collectives at"] == [5] * 4 + [10] * 4
+    assert job["counts_collectives"].logger.last["collectives at"] == [0] + [5] * 4 + [10] * 4
 
 
 def test_full_disk_on_one_rank(job):

@@ -5,7 +5,7 @@ import torch
 from pytorch_lightning.plugins import MixedPrecision
 from pytorch_lightning.strategies import SingleDeviceStrategy
 
-from jobs import Loader, Model, WholeStep, fit, hooks, ms, summarize
+from jobs import Loader, Model, WholeStep, fit, hooks, make_trainer, ms
 from lightning_cudatime import CudaIterationTimer
 from virtual_time import gpu
 
@@ -197,15 +197,18 @@ def test_compiled(manual, runs):
     assert times == expected(runs * forward, runs * 20, runs * 8)
 
 
-def test_updates_are_no_stalls_where_the_strategy_accumulates(cpu):
+def test_updates_are_no_stalls_where_the_strategy_accumulates():
     class LikeDeepSpeed(SingleDeviceStrategy):
         handles_gradient_accumulation = True
 
     class SlowUpdate(Model):
-        def on_before_optimizer_step(self, optimizer):
-            gpu(150 * ((self.trainer.fit_loop.epoch_loop.batch_idx + 1) % 16 == 0))
+        def optimizer_step(self, epoch, batch_idx, *arguments):
+            super().optimizer_step(epoch, batch_idx, *arguments)
+            gpu(150 * ((batch_idx + 1) % 16 == 0))
 
-    summary = summarize(
-        SlowUpdate(20), Loader(160), strategy=LikeDeepSpeed(), accumulate_grad_batches=16
-    )
-    assert [finding.kind for finding in summary.findings] == ["compute_bound"]
+    trainer = make_trainer(accumulate_grad_batches=16)
+    trainer.strategy.__class__ = LikeDeepSpeed
+    trainer.fit(SlowUpdate(20, waits=True), Loader(160))
+    assert [finding.kind for finding in trainer.callbacks[0].summary().findings] == [
+        "compute_bound"
+    ]

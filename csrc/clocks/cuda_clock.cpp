@@ -108,6 +108,7 @@ std::optional<Reading> CudaClock::read(std::size_t slot, Nanos host) {
 }
 
 void CudaClock::wait_for_driver() noexcept {
+  if (owner_process_ != platform::process_id()) return;  // It may have inherited a held lock.
   const std::lock_guard lock(closing_);
   if (!usable()) return;
   try {

@@ -285,6 +285,6 @@ PYBIND11_MODULE(_core, module) {
   cudatime::bind_trails(module);
   cudatime::bind_recorder(module);
   cudatime::bind_markers(module);
-  cudatime::bind_shortcut(module);
-  cudatime::bind_watch(module);
+  module.attr("Shortcut") = cudatime::owned(cudatime::new_shortcut_type());
+  module.attr("Watch") = cudatime::owned(cudatime::new_watch_type());
 }

@@ -7,9 +7,37 @@
 
 namespace cudatime {
 
-// A Python function without arguments, at a tenth of the cost of pybind11's dispatch. An iteration
-// calls some twenty. It keeps `owner` alive, which therefore must not lead back to it.
-pybind11::object make_listener(pybind11::object owner, std::function<pybind11::object()> work);
+struct Listener {
+  pybind11::object owner;
+  std::function<pybind11::object()> work;
+
+  static PyObject* call(PyObject* capsule, PyObject*) {
+    try {
+      return static_cast<Listener*>(PyCapsule_GetPointer(capsule, nullptr))->work().release().ptr();
+    } catch (pybind11::error_already_set& error) {
+      error.restore();
+    } catch (const std::exception& error) {
+      PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
+  }
+};
+
+// Takes over a new reference from Python's C API, or its error.
+inline pybind11::object owned(PyObject* object) {
+  if (object == nullptr) throw pybind11::error_already_set();
+  return pybind11::reinterpret_steal<pybind11::object>(object);
+}
+
+// A Python function without arguments that skips pybind11's dispatch, as an iteration calls some
+// twenty. It keeps `owner` alive, which therefore must not lead back to it.
+inline pybind11::object make_listener(pybind11::object owner,
+                                      std::function<pybind11::object()> work) {
+  static PyMethodDef definition{"listener", Listener::call, METH_NOARGS, nullptr};
+  const pybind11::capsule capsule(new Listener{std::move(owner), std::move(work)},
+                                  [](void* it) { delete static_cast<Listener*>(it); });
+  return owned(PyCFunction_New(&definition, capsule.ptr()));
+}
 
 // The same, for `work` on the C++ object that `owner` stands for.
 template <typename Owner, typename Work>

@@ -5,8 +5,6 @@
 #include <array>
 #include <cstddef>
 
-namespace py = pybind11;
-
 namespace cudatime {
 namespace {
 
@@ -106,10 +104,6 @@ PyType_Spec spec{"lightning_cudatime._core.Shortcut", sizeof(Shortcut), 0,
 
 }  // namespace
 
-void bind_shortcut(py::module_& module) {
-  PyObject* type = PyType_FromSpec(&spec);
-  if (type == nullptr) throw py::error_already_set();
-  module.attr("Shortcut") = py::reinterpret_steal<py::object>(type);
-}
+PyObject* new_shortcut_type() { return PyType_FromSpec(&spec); }
 
 }  // namespace cudatime

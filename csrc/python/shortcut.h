@@ -1,6 +1,6 @@
 #pragma once
 
-#include <pybind11/pybind11.h>
+#include <Python.h>
 
 namespace cudatime {
 
@@ -9,6 +9,6 @@ namespace cudatime {
 // made it, and `attributes[name]` is what it was then. Any other call goes the `long_way`.
 //
 // `Shortcut.show_call_as(function)` gives tools that read `__call__` a Python equivalent.
-void bind_shortcut(pybind11::module_& module);
+PyObject* new_shortcut_type();
 
 }  // namespace cudatime

@@ -1,7 +1,5 @@
 #include "python/watch.h"
 
-namespace py = pybind11;
-
 namespace cudatime {
 namespace {
 
@@ -82,10 +80,6 @@ PyType_Spec spec{"lightning_cudatime._core.Watch", sizeof(Watch), 0,
 
 }  // namespace
 
-void bind_watch(py::module_& module) {
-  PyObject* type = PyType_FromSpec(&spec);
-  if (type == nullptr) throw py::error_already_set();
-  module.attr("Watch") = py::reinterpret_steal<py::object>(type);
-}
+PyObject* new_watch_type() { return PyType_FromSpec(&spec); }
 
 }  // namespace cudatime

@@ -51,29 +51,44 @@ class LoopRun:
         self._stop_fetch = fuse.protect(timing.stop_fetch)
         self._enter_block = fuse.protect(timing.enter_block)
         self._leave_block = fuse.protect(timing.leave_block)
+        watch = self._run.instruments.host_calls.watch
+        self._loader_starts = {it: watch(Payer("loader_start", it)) for it in get_args(Stage)}
         self._is_closed = self._has_warned_of_thread = False
         fuse.run(timing.attach)
 
-    def is_timing_here(self) -> bool:
-        return (os.getpid(), get_ident()) == self._owner and not self._is_closed
-
-    def iterate(self, loader: Iterable[T], stage: Stage) -> Iterator[T]:
+    def start_pass(self, loader: Iterable[T], stage: Stage) -> tuple[Iterator[T], Pass | None]:
         """Starts the loader at once, as `iter` would: it may draw a seed."""
-        if not self.is_timing_here():
+        if not self._is_timing_here():
             self._warn_of_thread()
-            return iter(loader)
-        self._fuse.run(self._timing.interrupt)
-        with self._run.instruments.host_calls.watch(Payer("loader_start", stage)):
+            return iter(loader), None
+        self._fuse.run(self._timing.end_iteration)
+        with self._loader_starts[stage]:
             iterator = iter(loader)
-        its_pass = self._fuse.run(self._timing.start_pass, stage, loader, iterator)
-        return self._batches(its_pass) if its_pass else iterator
+        return iterator, self._fuse.run(self._timing.start_pass, stage, loader, iterator)
+
+    def fetch(self, of: Pass) -> Any:
+        if not self._is_timing_here():
+            self._warn_of_thread()
+            return next(of.iterator)
+        self._start_fetch(of)
+        try:
+            batch = next(of.iterator)
+        except BaseException:
+            self._fuse.run(self._timing.abandon_fetch)
+            raise
+        self._stop_fetch(of, batch)
+        return batch
+
+    def stop_pass(self, of: Pass) -> None:
+        if self._is_timing_here():
+            self._fuse.run(self._timing.stop_pass, of)
 
     def enter_block(self, phase: int) -> None:
-        if self.is_timing_here():
+        if self._is_timing_here():
             self._enter_block(phase)
 
     def leave_block(self, *, has_failed: bool) -> None:
-        if self.is_timing_here():
+        if self._is_timing_here():
             self._leave_block(has_failed=has_failed)
 
     def finish_epoch(self) -> dict[str, float]:
@@ -88,41 +103,22 @@ class LoopRun:
         self._settle()
 
     def close(self, status: Status, *, prints: bool) -> Summary | None:
-        self._fuse.run(self._timing.interrupt)
+        if os.getpid() != self._owner[0]:  # A forked child's exit is not the run's end.
+            return None
+        self._fuse.run(self._timing.end_iteration)
         self._is_closed = True
-        return self._run.close(status, (lambda: None) if prints else None)
+        return self._run.close(status, prints=prints)
 
     def _settle(self) -> bool:
         """Waits for the device and the other ranks. Says whether it has their figures."""
         instruments = self._run.instruments
-        for step in (self._timing.interrupt, instruments.wait_for_device, instruments.poll):
+        for step in (self._timing.end_iteration, instruments.wait_for_device, instruments.poll):
             self._fuse.run(step)
-        return self._has_peers and has_process_group() and self._run.meet()
+        can_meet = self._has_peers and has_process_group() and os.getpid() == self._owner[0]
+        return can_meet and self._run.meet()
 
-    def _batches(self, of: Pass) -> Iterator[Any]:
-        try:
-            while True:
-                yield self._fetch(of)
-        except StopIteration:
-            pass
-        finally:
-            if self.is_timing_here():
-                self._fuse.run(self._timing.stop_pass, of)
-
-    def _fetch(self, of: Pass) -> Any:
-        if is_timed := self.is_timing_here():
-            self._start_fetch(of)
-        else:
-            self._warn_of_thread()
-        try:
-            batch = next(of.iterator)
-        except BaseException:
-            if is_timed:
-                self._fuse.run(self._timing.abandon_fetch)
-            raise
-        if is_timed:
-            self._stop_fetch(of, batch)
-        return batch
+    def _is_timing_here(self) -> bool:
+        return (os.getpid(), get_ident()) == self._owner and not self._is_closed
 
     def _warn_of_thread(self) -> None:
         if not (self._is_closed or self._has_warned_of_thread):

@@ -37,6 +37,7 @@ class Outlet:
         self._logger.log_metrics(dict(values), step=step)
         if self._carries_step_on and users_step not in (None, step):
             self._logger.log_metrics({}, step=users_step)
+        self._last_step = users_step
         if monotonic() >= self._next_save:
             self._next_save = monotonic() + _SECONDS_BETWEEN_SAVES
             self._logger.save()

@@ -47,6 +47,7 @@ class TrainerRun:
         place = Place(rank, trainer.world_size, trainer.strategy.root_device)
         log = logging.getLogger(package_of(trainer).__name__)
         self._run = run = Run(place, destination, options, trainer.lightning_module, log)
+        run.before_printing = partial(of_trainer.stop_progress_bar, trainer)
         self.summary = run.summary
         # For what no part's fuse covers. It never gives up, or this rank would miss its meetings.
         self.last_resort = Retry("the callback", rank)
@@ -101,8 +102,7 @@ class TrainerRun:
 
     def close(self, status: Status, *, prints: bool) -> Summary | None:
         self._timing_fuse.run(self._timing.write_rows)
-        stop_bar = partial(of_trainer.stop_progress_bar, self._trainer)
-        return self._run.close(status, stop_bar if prints else None)
+        return self._run.close(status, prints=prints)
 
     def _meet(self) -> bool:
         # This read reduces the user's `sync_dist` metrics. Left to the progress bar, it would

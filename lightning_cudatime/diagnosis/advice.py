@@ -20,6 +20,8 @@ class Wording(NamedTuple):
     transfer: str
     accumulation: str
     compression: str
+    last_sync: str
+    scaler: str
     no_tuning: str
     for_validation: str
 
@@ -31,6 +33,8 @@ _FOR_TRAINER = Wording(
     transfer="transfer_batch_to_device",
     accumulation="Trainer(accumulate_grad_batches=...)",
     compression="DDPStrategy(ddp_comm_hook=bf16_compress_hook)",
+    last_sync="self.log of a Python number",
+    scaler="the gradient scaler of precision='16-mixed', which 'bf16-mixed' does not need",
     no_tuning="Trainer(benchmark=False)",
     for_validation="Validate on less, with limit_val_batches, or less often, with "
     "val_check_interval or check_val_every_n_epoch.",
@@ -42,6 +46,8 @@ _FOR_OWN_LOOP = Wording(
     transfer="the transfer block",
     accumulation="gradient accumulation under no_sync()",
     compression="register_comm_hook(None, bf16_compress_hook)",
+    last_sync="logging a tensor",
+    scaler="a GradScaler, which bfloat16 does not need",
     no_tuning="torch.backends.cudnn.benchmark = False",
     for_validation="Validate on fewer batches, or less often.",
 )
@@ -66,13 +72,7 @@ _FOR_HOOK: Final[dict[PayerKind | None, str]] = {
 _FOR_OWN_CODE: Final = "Do that work less often, or hand it to a background thread."
 
 _SYNC_FINDER: Final = "torch.cuda.set_sync_debug_mode('warn')"
-_IN_ANY_CODE: Final = ".item(), .cpu(), print(tensor), `if tensor` and self.log of a Python number"
-_SYNCS_IN_LEG: Final = {
-    legs.TRANSFER: "memory that is not pinned, and .to() without non_blocking=True",
-    legs.FORWARD: f"{_IN_ANY_CODE}, or indexing with a mask",
-    legs.OPTIMIZER: "the gradient scaler of precision='16-mixed', which 'bf16-mixed' does not "
-    "need, and .item() on a gradient norm",
-}
+_IN_ANY_CODE: Final = ".item(), .cpu(), print(tensor), `if tensor`"
 _SYNCS_IN_HOOK: Final[dict[PayerKind | None, str]] = {
     "progress_bar": "values logged with prog_bar=True, which the bar reads in every step",
     "logger": "values logged with prog_bar=True, and a low Trainer(log_every_n_steps=...)",
@@ -134,8 +134,15 @@ def for_hook(kind: PayerKind | None) -> str:
     return _FOR_HOOK.get(kind, _FOR_OWN_CODE)
 
 
-def for_sync(leg: str, hook: PayerKind | None) -> str:
-    usual = _SYNCS_IN_HOOK.get(hook, _IN_ANY_CODE) if hook else _SYNCS_IN_LEG.get(leg, _IN_ANY_CODE)
+def for_sync(summary: Summary, leg: str, hook: PayerKind | None) -> str:
+    words = wording(summary)
+    anywhere = f"{_IN_ANY_CODE} and {words.last_sync}"
+    in_legs = {
+        legs.TRANSFER: "memory that is not pinned, and .to() without non_blocking=True",
+        legs.FORWARD: f"{anywhere}, or indexing with a mask",
+        legs.OPTIMIZER: f"{words.scaler}, and .item() on a gradient norm",
+    }
+    usual = _SYNCS_IN_HOOK.get(hook, anywhere) if hook else in_legs.get(leg, anywhere)
     return (
         f"Drop the synchronisation. The usual causes there are {usual}. "
         f"{_SYNC_FINDER} shows the line; if it shows none, the host is slow there by itself."

@@ -127,7 +127,7 @@ def _host_sync(job: Job) -> Explanation:
         f"The host waits for the GPU in {listed(dict.fromkeys(map(logged_name, places)))}, and so "
         f"loses a head start of up to {duration(lost)}. The GPU then stands idle for "
         f"{duration(overlap.idle)} of host work that it could hide, mostly {work}. "
-        f"{advice.for_sync(main.leg, main.hook.kind if main.hook else None)}"
+        f"{advice.for_sync(job.summary, main.leg, main.hook.kind if main.hook else None)}"
     )
     evidence = {"name": name, "lead_lost": lost, "idle": overlap.idle, "exposes": work}
     return Explanation("host_sync", logged_name(main.leg), text, evidence)

@@ -59,13 +59,12 @@ class Reporter:
         if self._saver and self._sums_up_epochs:
             self._saver.save_at_epochs_end(self.summary())
 
-    def close(self, before_printing: Callable[[], object] | None) -> Summary | None:
+    def close(self, before_printing: Callable[[], object], *, prints: bool) -> Summary | None:
         summary = self.summary()
         if self._saver:
             in_haste = self._books.status == "interrupted"
             self._saver.close(summary if self._rank == 0 else None, in_haste=in_haste)
-        # The Tuner's runs have no stage.
-        if before_printing and self._prints and summary and summary.stages:
+        if prints and self._prints and summary and summary.stages:  # The Tuner's runs have none.
             self._printing_fuse.run(before_printing)
             self._printing_fuse.run(print_summary, summary, self._summary_path())
         return summary

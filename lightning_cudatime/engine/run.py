@@ -55,6 +55,7 @@ class Run:
         self._reporter = Reporter(place, options, self._books, saver, self._books_fuse)
         self._rounds = Rounds(rank, place.world_size, self._prepare_errand)
         self.before_errand: Callable[[], object] = lambda: None
+        self.before_printing: Callable[[], object] = lambda: None
 
     def keep_summary_current(self) -> None:
         """Call it between batches."""
@@ -85,11 +86,8 @@ class Run:
         self._collect()
         return self._reporter.summary()
 
-    def close(self, status: Status, before_printing: Callable[[], object] | None) -> Summary | None:
-        """Waits for neither the device nor other ranks, since an exception may be on its way.
-
-        It prints nothing without `before_printing`.
-        """
+    def close(self, status: Status, *, prints: bool) -> Summary | None:
+        """Waits for neither the device nor other ranks, since an exception may be on its way."""
         instruments = self.instruments
         self._collect()
         Fuse("taking the timer off", self._rank).run(instruments.attached.close)
@@ -98,7 +96,7 @@ class Run:
         self._rounds_fuse.run(self._rounds.stop)
         self._collect()
         self._books.status = status
-        return self._reporter.close(before_printing)
+        return self._reporter.close(self.before_printing, prints=prints)
 
     def _start_saver(self, destination: Destination) -> Saver | None:
         if not destination.dirpath:

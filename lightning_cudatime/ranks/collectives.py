@@ -22,11 +22,16 @@ class Collectives:
         dist.broadcast_object_list(objects, device=self._backends_device())
         return objects[0]
 
+    def holds_on_any(self, condition: bool) -> bool:
+        return bool(self.all_reduce(torch.tensor([int(condition)], device="cpu"), "MAX"))
+
+    @torch.inference_mode(False)  # Gloo's threads cannot write to inference tensors.
     def all_reduce(self, tensor: torch.Tensor, operation: str) -> torch.Tensor:
-        tensor = tensor.to(self._backends_device())
+        tensor = tensor.to(self._backends_device(), copy=True)
         dist.all_reduce(tensor, getattr(dist.ReduceOp, operation))
         return tensor.cpu()
 
+    @torch.inference_mode(False)
     def all_gather(self, *parts: bytes) -> list[list[memoryview]]:
         """For each part, every rank's, padded with spaces, as JSON may be.
 
@@ -37,7 +42,8 @@ class Collectives:
         row = bytearray().join(map(bytes.ljust, parts, widths))
         own = torch.frombuffer(row, dtype=torch.uint8).to(self._backends_device())
         rows = own.new_empty(dist.get_world_size() * len(row))
-        dist.all_gather_into_tensor(rows, own)
+        # Torch 2.13 has renamed it.
+        (getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor)(rows, own)
         gathered, start, columns = rows.cpu().numpy().data, 0, []
         for width in widths:
             columns.append([gathered[at : at + width] for at in range(start, len(rows), len(row))])

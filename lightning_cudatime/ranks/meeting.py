@@ -27,7 +27,6 @@ class Meeting:
         self._keys: dict[Key, None] = {}  # In the same order on every rank
         self._regions: set[str] = set()
 
-    @torch.inference_mode(False)  # Gloo's threads cannot write to inference tensors.
     def exchange(self, own: Tally, report: bytes) -> tuple[Tally | None, Sequence[PackedReport]]:
         """Every rank must call this, also one without iterations. All get the same result."""
         new_keys = msgspec.json.encode([key for key in own if key not in self._keys])

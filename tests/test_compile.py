@@ -3,6 +3,7 @@
 import pytest
 import pytorch_lightning as pl
 import torch
+from torch._dynamo.exc import Unsupported
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
 
@@ -49,8 +50,12 @@ def test_no_further_graph_break_or_recompilation(cpu, model_type, fullgraph):
         logger = fit(model, Loader(4), callbacks=[callback])
         return logger.last, (backend.frame_count, sum(counters["graph_break"].values()))
 
+    try:
+        _, without = run(pl.Callback())
+    except Unsupported:
+        pytest.skip("this torch cannot compile the step even without the timer")
     logged, with_timer = run(CudaIterationTimer())
-    assert with_timer == run(pl.Callback())[1]
+    assert with_timer == without
     assert with_timer[0] >= 1
     assert logged["train/iterations"] == 4
 

@@ -171,8 +171,10 @@ def test_tuner(either_clock):
 
 def test_tuning_inside_fit_is_not_timed(cpu):
     finder = LearningRateFinder(num_training_steps=5, update_attr=False)
-    logger = fit(Tunable(), callbacks=[CudaIterationTimer(), finder], max_epochs=2)
-    assert logger.values("train/iterations") == [8, 8]
+    epochs = []  # Of each batch that callbacks get. Releases differ in how many follow the trials.
+    notes = hooks(on_train_batch_end=lambda trainer: epochs.append(trainer.current_epoch))
+    logger = fit(Tunable(), callbacks=[CudaIterationTimer(), finder, notes], max_epochs=2)
+    assert logger.values("train/iterations") == [epochs.count(0), 8]
 
 
 def test_lightning_cli(cpu, monkeypatch):
@@ -197,7 +199,7 @@ def test_lightning_cli(cpu, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("profiler", "reported"), [("simple", "run_training_batch"), ("pytorch", "ProfilerStep")]
+    ("profiler", "reported"), [("simple", "run_training_batch"), ("pytorch", "Self CPU time total")]
 )
 def test_beside_a_profiler(either_clock, profiler, reported):
     trainer = make_trainer(profiler=profiler)

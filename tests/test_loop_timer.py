@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 import loops
 from jobs import Loader, Stream, WholeStep, fit, ms, readable, timer_warnings
 from lightning_cudatime import CudaIterationTimer, LoopTimer, load, region
+from lightning_cudatime.reports.style import parts_of
 from saved_runs import command
 from virtual_time import gpu, host, sync
 
@@ -200,6 +201,8 @@ def test_passes_without_a_block_are_still_the_step(timer, block):
             gpu(1)
     times = timer.finish_epoch()
     assert times["train/compute_time"] == ms(30 + (block == "optimizer"))
+    means = {name: it.mean for name, it in timer.summary().stages["train"].phases.items()}
+    assert sum(parts_of(means).values()) == ms(31)  # As the page draws it
     assert "overhead_bound" not in [finding.kind for finding in timer.summary().findings]
 
 

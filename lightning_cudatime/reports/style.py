@@ -32,13 +32,17 @@ COLOURS: Final = {
 }
 
 _STEP_PARTS = {NAMES[FORWARD], NAMES[BACKWARD], NAMES[OPTIMIZER]}
+_LEAST_REST = 0.001  # Less is rounding, or too thin to see.
 
 
 def parts_of(times: Mapping[str, float]) -> dict[str, float]:
     """Those that add up to the iteration. An evaluation step has no parts of its own."""
     parts = {name: times[name] for name in COLOURS if name in times}
-    if _STEP_PARTS & parts.keys():
-        parts.pop(NAMES[COMPUTE], None)
+    in_parts = sum(times.get(name, 0) for name in _STEP_PARTS)
+    if in_parts and NAMES[COMPUTE] in parts:
+        parts[NAMES[COMPUTE]] -= in_parts  # What a plain loop has in no block
+        if parts[NAMES[COMPUTE]] < _LEAST_REST * in_parts:
+            del parts[NAMES[COMPUTE]]
     return parts
 
 

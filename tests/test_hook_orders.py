@@ -1,5 +1,6 @@
 """Lightning's hooks do not come in pairs. Every order that it produces gives the right figures."""
 
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 
-from jobs import Loader, Model, Stream, WholeStep, fit, make_trainer, ms
+from jobs import Loader, Model, Stream, WholeStep, fit, hooks, make_trainer, ms
 from lightning_cudatime import CudaIterationTimer
 from virtual_time import gpu
 
@@ -146,13 +147,17 @@ def test_sanity_check_leaves_no_trace():
     assert logger.values("train/iter_time_sum") == [ms(20)]
 
 
-@pytest.mark.parametrize(("saved_after", "iterations"), [(2, [3, 5]), (5, [5])])
-def test_resume(tmp_path, saved_after, iterations):
+@pytest.mark.parametrize("saved_after", [2, 5])
+def test_resume(tmp_path, saved_after):
     timer = CudaIterationTimer()
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
     make_trainer(timer, saver, enable_checkpointing=True).fit(Model(99), Loader(5))
 
-    trainer = make_trainer(timer, max_epochs=2)
+    batches = Counter()  # By epoch. Older releases run the saved batch again.
+    counts = hooks(on_train_batch_end=lambda trainer: batches.update([trainer.current_epoch]))
+    trainer = make_trainer(timer, counts, max_epochs=2)
     trainer.fit(Model(10), Loader(5), ckpt_path=tmp_path / f"step={saved_after}.ckpt")
+    iterations = list(batches.values())
+    assert sum(iterations) - (10 - saved_after) in (0, 1)
     assert trainer.logger.values("train/iterations") == iterations
     assert trainer.logger.values("train/iter_time_epoch") == [ms(10)] * len(iterations)

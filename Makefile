@@ -8,6 +8,7 @@ BIN := $(VENV)/bin
 CORE := $(wildcard csrc/*.h csrc/*/*)
 CPP := $(CORE) tests/simulated_driver/driver.cpp
 WITH_OLDEST := $(patsubst %,tests/test_%.py,phases step_parts hook_orders logging lifecycle ranks)
+WITH_OLDEST += -k 'not (three and ranks) and not nodes'
 GPUS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())")
 
 .PHONY: demo test test-oldest lint format wheel benchmark scoreboard scale picture

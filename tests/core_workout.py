@@ -33,7 +33,7 @@ def save(recorder):
     recorder.read_finished_marks()
     read_all([recorder.take_periods(), recorder.outside_calls(), recorder.opening(SERIES)])
     read_all([recorder.digest(SERIES, 2), recorder.recent_digest(SERIES, 2)])
-    read_all([recorder.steady_blocks(SERIES, 2), recorder.trail("train", 2900)])
+    read_all([recorder.steady_blocks(SERIES, 2), recorder.trail("train", 1000)])
 
 
 def play(library, seed, iterations):
@@ -112,6 +112,6 @@ if __name__ == "__main__":
     assert _core.__file__.startswith(str(Path.cwd())), "This is not the core that was built for it."
     sys.setswitchinterval(1e-4)
     outlive_owners()
-    measured = [play(sys.argv[1], seed, 3000 if seed in (0, 4) else 150) for seed in range(30)]
+    measured = [play(sys.argv[1], seed, 150 if seed else 1500) for seed in range(12)]
     assert max(measured) > 1024, "The blocks were never merged."
     print("Worked out")

@@ -78,6 +78,7 @@ def outcome_of(job, is_timed=True):
 
 
 def verdicts(world):
+    torch.distributed.init_process_group("gloo")
     shared_model()
     untimed = {job: outcome_of(job, False)[0] for job in (under_a_trainer, in_a_plain_loop)}
     cases = [(in_a_plain_loop, *case) for case in itertools.product(faults.CALLS, faults.CODES)]

@@ -111,6 +111,17 @@ def test_logger_that_raises_on_our_rows_still_gets_the_users_and_affects_no_othe
     assert healthy.values("train/iterations") == [4, 4]
 
 
+def test_logger_with_its_own_arguments_is_called_as_before(cpu):
+    class Own(MemoryLogger):
+        def log_metrics(self, metrics=None, step=None, *, log=None):
+            return log or super().log_metrics(metrics, step)
+
+    answers = []
+    calls = hooks(on_train_end=lambda trainer: answers.append(trainer.logger.log_metrics(log="x")))
+    trained(CudaIterationTimer(), calls, logger=Own())
+    assert answers == ["x"]
+
+
 def test_logger_that_raises_on_the_users_own_row_ends_the_run_as_it_would(cpu):
     class Broken(MemoryLogger):
         def log_metrics(self, metrics, step=None):

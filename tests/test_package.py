@@ -26,6 +26,12 @@ def run(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True, **options).stdout
 
 
+@pytest.fixture(autouse=True)
+def _quick_build(monkeypatch):
+    unoptimised = "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF"
+    monkeypatch.setenv("CMAKE_ARGS", unoptimised)
+
+
 @pytest.fixture
 def source():
     """A copy of the checkout without what git ignores, such as a core that is already built."""

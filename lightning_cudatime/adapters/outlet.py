@@ -42,16 +42,16 @@ class Outlet:
             self._next_save = monotonic() + _SECONDS_BETWEEN_SAVES
             self._logger.save()
 
-    def _pass_on(
-        self, log: Callable[..., Any], metrics: Mapping[str, Any], *rest: Any, **named: Any
-    ) -> Any:
+    def _pass_on(self, log: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
         """Lightning puts an epoch's figures into the user's row. If that fails, it goes without."""
-        if (step := rest[0] if rest else named.get("step")) is not None:
-            self._last_step = step
-        if not any(key in self._epoch_keys for key in metrics):
-            return log(metrics, *rest, **named)
+        given = dict(zip(("metrics", "step"), args, strict=False)) | named
+        if given.get("step") is not None:
+            self._last_step = given["step"]
+        metrics = named.get("metrics")  # As Lightning passes them, and the timer does not
+        if not isinstance(metrics, Mapping) or not any(key in self._epoch_keys for key in metrics):
+            return log(*args, **named)
         users = {key: value for key, value in metrics.items() if key not in self._epoch_keys}
-        self._fuse.run(log, metrics, *rest, **named)
+        self._fuse.run(log, **named)
         if self._fuse.blown and users.keys() - {"epoch"}:
-            log(users, *rest, **named)
+            log(**named | {"metrics": users})
         return None

@@ -54,7 +54,7 @@ class TrainerTiming:
         self._step_taps = instruments.attached.enter_context(ExitStack())
         self._loop_taps = instruments.attached.enter_context(ExitStack())
         self._logger_step = of_trainer.logger_step_getter(trainer)
-        self._row_interval = 0  # Where no rows are written
+        self._row_interval = 0  # 0 where no rows are written
         self._in_training_loop = False
         self._heard: set[Activity | None] = set()
         self.finish_batch = self._fuse.protect(self._finish_batch)
@@ -97,7 +97,7 @@ class TrainerTiming:
             self._publisher.write_row(row)
 
     def _finish_batch(self, stage: Stage, loader: Loader, batch: Any) -> None:
-        if stage != "train":  # Which the taps see to, ahead of the first callback
+        if stage != "train":  # A tap finishes a training batch, ahead of the first callback.
             if self._trainer.sanity_checking:
                 return
             if self._marker.finish_batch(loader):

@@ -119,9 +119,9 @@ class ArgumentTap(Tap):
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and self._listening and get_ident() == self._thread:
-            self._to_skip = (
-                self._to_skip - 1 if self._to_skip else self._listener(*args, **kwargs) or 0
-            )
+            self._to_skip -= 1
+            if self._to_skip < 0:
+                self._to_skip = self._listener(*args, **kwargs) or 0
         return self._method(*args, **kwargs)
 
 

@@ -1,7 +1,7 @@
 """Counts the instructions that each timer adds to the tiny MLP's iteration, under callgrind.
 
 A busy machine does not move these counts. They leave out the kernel and cache misses. Callgrind
-makes a step far slower, so what a timer does at fixed times is counted that much too often.
+makes a step some fifty times slower, so our timer's intervals are stretched by as much.
 """
 
 import argparse
@@ -13,14 +13,21 @@ import tempfile
 from itertools import count
 from pathlib import Path
 
+import workloads
+from lightning_cudatime.adapters import outlet
+from lightning_cudatime.engine import live
+from lightning_cudatime.marks import instruments
+from timers import NO_TIMER, OURS, TIMERS
+
 WARM_UP_STEPS = 300
 STEPS = 200
+SLOWDOWN = 50
 
 
 def train_counted(timer: str) -> None:
-    import workloads
-    from timers import TIMERS
-
+    instruments._LOOK_INTERVAL_NANOSECONDS *= SLOWDOWN
+    outlet._SECONDS_BETWEEN_SAVES *= SLOWDOWN
+    live._FIRST_SECONDS *= SLOWDOWN
     steps = count(-WARM_UP_STEPS)
 
     def before_step() -> bool:
@@ -47,8 +54,6 @@ def instructions_a_step(timer: str, keep: Path | None) -> float:
 
 
 def main() -> None:
-    from timers import NO_TIMER, OURS, TIMERS
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("timers", nargs="*", help=f"any of {list(TIMERS)}; by default ours")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for callgrind_annotate")

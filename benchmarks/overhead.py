@@ -32,7 +32,7 @@ WORKLOADS = {
     "resnet": workloads.RESNET,
     "transformer": workloads.TRANSFORMER,
 }
-WARM_UP_ROUNDS = 3
+WARM_UP_ROUNDS = 2
 
 
 class Turn(NamedTuple):
@@ -131,9 +131,9 @@ def report(turns: dict[str, list[Turn]]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", choices=WORKLOADS, default="mlp")
-    parser.add_argument("--sets", type=int, default=5, help="of processes, one after the other")
-    parser.add_argument("--rounds", type=int, default=50, help="for each set")
-    parser.add_argument("--steps", type=int, default=100, help="in a turn; a row comes each 50")
+    parser.add_argument("--sets", type=int, default=3, help="of processes, one after the other")
+    parser.add_argument("--rounds", type=int, default=12, help="for each set")
+    parser.add_argument("--steps", type=int, default=250, help="in a turn; a row comes each 50")
     parser.add_argument("--progress-bar", action="store_true", help="leave Lightning's bar on")
     arguments = parser.parse_args()
     for name in ("sets", "rounds", "steps"):

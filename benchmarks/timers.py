@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from pytorch_lightning import Callback
+
 from host_timer import HostTimer
 from lightning_cudatime import CudaIterationTimer
 
@@ -47,6 +49,7 @@ def _traceml() -> Iterator[Settings]:
 TIMERS: dict[str, Callable[[], AbstractContextManager[Settings]]] = {
     NO_TIMER: lambda: nullcontext({}),
     "no timer again": lambda: nullcontext({}),  # Shows what the method itself is off by.
+    "empty callback": lambda: nullcontext({"callbacks": [Callback()]}),
     "host timer": lambda: nullcontext({"callbacks": [HostTimer()]}),
     "SimpleProfiler": lambda: nullcontext({"profiler": "simple"}),
     "TraceML": _traceml,

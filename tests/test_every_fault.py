@@ -1,5 +1,6 @@
 """Whatever fails: the same weights as with no timer, no hang, and one warning with the cause."""
 
+import gc
 import json
 import warnings
 from pathlib import Path
@@ -14,6 +15,7 @@ import faults
 import loops
 from jobs import Loader, Model, make_trainer, timer_warnings
 from lightning_cudatime import CudaIterationTimer, LoopTimer, region
+from lightning_cudatime.marks import clocks, regions
 from torchrun import torchrun
 
 # They are the way into the fuses, or the fuses themselves. A bad argument is meant to raise.
@@ -83,6 +85,24 @@ def in_a_plain_loop():
     return model.weight
 
 
+@pytest.fixture
+def no_run_is_left(cuda, monkeypatch):
+    """A run whose closing fails keeps its events, which the next test's driver has freed."""
+    make, recorders, collectors = clocks._core.Recorder, [], list(gc.callbacks)
+
+    def make_and_note(*arguments, **named):
+        recorders.append(make(*arguments, **named))
+        return recorders[-1]
+
+    monkeypatch.setattr(clocks._core, "Recorder", make_and_note)
+    monkeypatch.setattr(clocks, "RING_CAPACITY", 256)
+    yield
+    for recorder in recorders:
+        recorder.close()
+    gc.callbacks[:] = collectors
+    regions._running.clear()
+
+
 @pytest.mark.parametrize(
     ("job", "folders"),
     [
@@ -92,7 +112,7 @@ def in_a_plain_loop():
         (in_a_plain_loop, ["adapters"]),
     ],
 )
-def test_exception_in_each_function(cuda, job, folders):
+def test_exception_in_each_function(cuda, no_run_is_left, job, folders):
     expected, _ = weights_and_warnings(job)
     targets = {
         (file.name, code.co_name, code.co_firstlineno): code

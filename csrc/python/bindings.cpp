@@ -199,7 +199,14 @@ void bind_recorder(py::module_& module) {
                  listener<Recorder>(self, [payer](Recorder& it) { it.enter_call(payer); }),
                  listener<Recorder>(self, [payer](Recorder& it) { it.leave_call(payer); }));
            })
-      .def("wait_for_driver", &Recorder::wait_for_driver, py::call_guard<py::gil_scoped_release>())
+      .def("wait_for_driver",
+           [](Recorder& recorder) {
+             // No guard object: at its exit Python ends the thread here, which a destructor makes
+             // fatal.
+             PyThreadState* thread = PyEval_SaveThread();
+             recorder.wait_for_driver();
+             PyEval_RestoreThread(thread);
+           })
       .def("read_finished_marks", &Recorder::read_finished_marks)
       .def("poll", &Recorder::poll)
       .def("pending", &Recorder::pending)

@@ -47,7 +47,7 @@ def train(rank: int, port: int, ending: str, dirpath: str | None, signalled_at: 
     def before_step() -> bool:
         sleep(STEP_SECONDS)
         # At one place on both ranks: Lightning's handler of SIGTERM runs a collective, and can
-        # hang a job whose ranks are in different places, with or without the timer.
+        # hang a job whose ranks are in different places.
         if next(steps_left) == 0 and rank in targets:
             signalled_at.value = perf_counter()
             signal.raise_signal(number)

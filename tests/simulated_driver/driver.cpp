@@ -14,6 +14,7 @@
 #include <mutex>
 #include <string>
 #include <thread>
+#include <unordered_set>
 #include <vector>
 
 namespace {
@@ -72,6 +73,7 @@ struct Machine {
   std::array<Context, 2> contexts;
   std::deque<Stream> streams;
   std::deque<Event> events;
+  std::unordered_set<Event*> known_events;  // A clock may outlive a reset.
   std::map<std::string, Nanos> counts;
   Fault fault;
   int sticky_error = kSuccess;
@@ -255,13 +257,14 @@ int cuEventCreate(Event** event, unsigned) {
   ENTER();
   if (!current_context()) return kInvalidContext;
   *event = &machine.events.emplace_back(Event{current_context()});
+  machine.known_events.insert(*event);
   ++machine.counts["live events"];
   return kSuccess;
 }
 
 int cuEventDestroy_v2(Event* event) {
   ENTER();
-  if (!event->alive) return kInvalidHandle;
+  if (machine.known_events.erase(event) == 0) return kInvalidHandle;
   event->alive = false;
   --machine.counts["live events"];
   return kSuccess;

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 from pytorch_lightning.tuner import Tuner
 
@@ -256,6 +257,13 @@ def test_disk_that_fills_and_is_cleared(cpu, eager, monkeypatch):
         summary = saved("run", callbacks=[hooks(on_train_batch_start=step)])
     assert len(timer_warnings(record)) == 1
     assert (load("run"), load("run").series["step"]) == (summary, list(range(20)))
+
+
+def test_save_during_a_checkpoint_stays_out_of_its_transaction():
+    folder = RunFolder("run")
+    with url_to_fs("last.ckpt")[0].transaction:  # As Lightning saves one
+        folder.replace("file", b"figures")
+        assert Path("run/file").read_bytes() == b"figures"
 
 
 def test_summary_that_was_overtaken_is_not_written(cpu):

@@ -14,8 +14,9 @@ from lightning_cudatime.summary import Summary
 
 class RunFolder:
     def __init__(self, dirpath: str) -> None:
-        # Resolved now, since the job may change its working directory.
-        self._files, self._root = url_to_fs(dirpath)
+        # Resolved now, since the job may change its working directory. Not the cached instance,
+        # whose writes would join the transaction in which Lightning saves a checkpoint.
+        self._files, self._root = url_to_fs(dirpath, skip_instance_cache=True)
         self._has_own_summary = False
         self.summary_path = f"{dirpath.rstrip('/')}/{names.SUMMARY}"
         # An object store cannot append or rename, but shows no file before it is whole.

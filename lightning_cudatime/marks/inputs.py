@@ -48,7 +48,7 @@ class InputWatch:
         return self._stocked_fetches / self._fetches, fmean(self._recently_stocked)
 
     def see(self, batch: Any, iterators: Callable[[], Iterable[Any]]) -> int:
-        """Returns how many batches it need not be shown, unless another loop starts."""
+        """Returns how many of the next batches it need not be shown."""
         self._batches += 1
         if self._batches <= _FIRST_BATCHES or self._batches % _BATCH_INTERVAL == 0:
             self._weigh(batch)

@@ -10,7 +10,7 @@ import torch
 
 from lightning_cudatime import _core, phases
 from lightning_cudatime.engine.books import Books
-from lightning_cudatime.failures import Fuse
+from lightning_cudatime.failures import FuseBox
 from lightning_cudatime.marks import clocks
 from lightning_cudatime.marks.instruments import Instruments, Place
 from lightning_cudatime.options import Options
@@ -59,9 +59,9 @@ class _Rank:
         self._recorder = recorder = _core.Recorder(
             _core.HostClock(), 4096, phases.PARENTS, lambda: self._now, clocks._RULES
         )
-        place = Place(rank, plan.ranks, torch.device("cpu"))
+        place = Place(rank, plan.ranks, torch.device("cpu"), FuseBox(rank))
         timebase = clocks.Timebase(recorder, is_cuda=False)
-        instruments = Instruments(place, timebase, _OPTIONS, None, Fuse("timing", rank))
+        instruments = Instruments(place, timebase, _OPTIONS, None, place.fuses.fuse("timing"))
         self._calls, self._work = instruments.host_calls, instruments.work
         columns = instruments.regions.column_names
         columns += (f"{phases.REGION_PREFIX}layer {number}" for number in range(plan.regions))

@@ -1,12 +1,18 @@
-"""What a failure of the timer does: one warning with the cause, and training goes on."""
+"""What a failure of the timer does: one warning with the cause, a note, and training goes on."""
+
+from __future__ import annotations
 
 import logging
 import warnings
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from lightning_cudatime.words import as_unicode
+
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_LONGEST_KEPT_CAUSE = 300  # In characters. It travels in the rank's short row.
 
 
 def warn(message: str) -> None:
@@ -22,30 +28,54 @@ def leaves_no_traceback(error: BaseException) -> bool:
     return isinstance(error, KeyboardInterrupt | SystemExit)
 
 
-class Retry:
-    """For work that may recover, as on a disk. Only the first failure is warned of."""
+class FuseBox:
+    """Hands out one rank's fuses for one run, and keeps what has failed for the summary's notes."""
 
-    def __init__(self, part: str, rank: int) -> None:
+    def __init__(self, rank: int | None) -> None:
+        self.rank = rank
+        self.causes: dict[str, str] = {}  # By the part that has failed
+
+    def fuse(self, part: str) -> Fuse:
+        return Fuse(part, self)
+
+    def retry(self, part: str) -> Retry:
+        return Retry(part, self)
+
+    def note(self, part: str, cause: str) -> None:
+        # A new dict, as another thread may be reading the old one.
+        self.causes = self.causes | {part: as_unicode(cause[:_LONGEST_KEPT_CAUSE])}
+
+    def report(self, part: str, consequence: str, error: Exception) -> None:
+        cause = f"{type(error).__name__}: {error}"
+        self.note(part, cause)
+        where = "" if self.rank is None else f" on rank {self.rank}"
+        warn(f"{part} failed{where} and {consequence}. Training goes on. The cause: {cause}")
+
+
+class Retry:
+    """For work that may recover, as on a disk. Only the first failure is reported."""
+
+    def __init__(self, part: str, box: FuseBox) -> None:
         self._part = part
-        self._rank = rank
-        self._has_warned = False
+        self._box = box
+        self._has_failed = False
 
     def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
         try:
             return work(*args, **kwargs)
         except Exception as error:  # noqa: BLE001
-            if not self._has_warned:
-                self._has_warned = True
-                _warn_of_failure(self._part, self._rank, "will be tried again", error)
+            if not self._has_failed:
+                self._has_failed = True
+                self._box.report(self._part, "will be tried again", error)
             return None
 
 
 class Fuse:
     """Runs one part of the timer until it first raises, and from then on skips it."""
 
-    def __init__(self, part: str, rank: int | None) -> None:
+    def __init__(self, part: str, box: FuseBox) -> None:
         self._part = part
-        self._rank = rank
+        self._box = box
         self.blown = False
         self.on_blow: Callable[[], object] | None = None  # Must not raise
 
@@ -72,12 +102,4 @@ class Fuse:
         self.blown = True
         if self.on_blow:
             self.on_blow()
-        _warn_of_failure(self._part, self._rank, "is off for the rest of this run", error)
-
-
-def _warn_of_failure(part: str, rank: int | None, consequence: str, error: Exception) -> None:
-    where = "" if rank is None else f" on rank {rank}"
-    warn(
-        f"{part} failed{where} and {consequence}. "
-        f"Training goes on. The cause: {type(error).__name__}: {error}"
-    )
+        self._box.report(self._part, "is off for the rest of this run", error)

@@ -5,17 +5,19 @@ import json
 import sys
 import warnings
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import pytorch_lightning as pl
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from torch.nn.parallel import DistributedDataParallel
 
 import faults
 import loops
-from jobs import Loader, Model, timer_warnings
+from jobs import Loader, MemoryLogger, Model, timer_warnings
 from lightning_cudatime import CudaIterationTimer, LoopTimer
 from lightning_cudatime.engine.books import Books
 from lightning_cudatime.engine.own_figures import OwnFigures
@@ -47,9 +49,10 @@ class NoTimer(nullcontext):
         pass
 
 
-def under_a_trainer(is_timed):
+def under_a_trainer(is_timed, dirpath=None):
     model = Model(60, waits=True)
-    callback = CudaIterationTimer(print_summary=False) if is_timed else pl.Callback()
+    timer = CudaIterationTimer(dirpath=dirpath, print_summary=False)
+    callback = timer if is_timed else pl.Callback()
     ddp_trainer(callback, max_epochs=2).fit(model, Loader(2))
     return model.layer.weight
 
@@ -77,6 +80,10 @@ def outcome_of(job, is_timed=True):
         return job(is_timed).tolist(), timer_warnings(record)
 
 
+def refuse(*_, **__):
+    raise OSError("planted")
+
+
 def verdicts(world):
     torch.distributed.init_process_group("gloo")
     shared_model()
@@ -101,11 +108,17 @@ def verdicts(world):
             is_told = ["planted" in message for message in told] == [True] * is_hit
             yield weights == untimed[under_a_trainer] and is_told, (function.__qualname__, told)
 
+        for owner, name in ((LocalFileSystem, "pipe_file"), (MemoryLogger, "log_metrics")):
+            with patch.object(owner, name, refuse) if is_hit else nullcontext():
+                weights, told = outcome_of(partial(under_a_trainer, dirpath="run"))
+            is_told = ["planted" in message for message in told] == [True] * is_hit
+            yield weights == untimed[under_a_trainer] and is_told, (name, told)
+
 
 if __name__ == "__main__":
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(clocks, "RING_CAPACITY", 128)
-        played = list(verdicts(CudaWorld(sys.argv[1]).install(patch)))
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setattr(clocks, "RING_CAPACITY", 128)
+        played = list(verdicts(CudaWorld(sys.argv[1]).install(monkeypatch)))
     wrong = [case for is_right, case in played if not is_right]
     Path(f"rank{RANK}.json").write_text(json.dumps({"played": len(played), "wrong": wrong}))
     torch.distributed.barrier()

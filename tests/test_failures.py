@@ -1,6 +1,7 @@
 """A failure gives one warning with its cause, and training ends as it would without the timer."""
 
 import json
+import os
 import warnings
 
 import pytest
@@ -11,7 +12,7 @@ from pytorch_lightning.profilers import PassThroughProfiler
 
 import simulated_driver
 from jobs import Loader, MemoryLogger, Model, fit, hooks, make_trainer, ms, timer_warnings
-from lightning_cudatime import CudaIterationTimer, _core
+from lightning_cudatime import CudaIterationTimer, _core, load
 from lightning_cudatime.engine import own_figures, reporting
 from lightning_cudatime.marks import clocks, instruments
 from lightning_cudatime.probes import of_torch, trainer_taps
@@ -171,6 +172,16 @@ def test_summary_after_the_driver_has_failed(cuda, capsys):
     assert train.throughput.samples_per_second is None
     assert summary.run["train"] == ms(88)
     assert "12 iterations could not be measured" in capsys.readouterr().out
+    assert summary.notes[0].startswith("On rank 0, timing the GPU has failed: cuInit returned")
+
+
+def test_cause_is_stored_short_and_printed_as_text(cpu, capsys):
+    def fails(_):
+        raise ValueError(os.fsdecode(b"[red]\x1b[2J\xe9") + "x" * 10**6)
+
+    survives("length_fn", timer=CudaIterationTimer(dirpath="run", length_fn=fails))
+    assert len(load("run").notes[0]) < 400
+    assert r"[red]\x1b[2J\udce9" in capsys.readouterr().out
 
 
 def test_bug_in_mid_epoch_keeps_what_was_measured(either_clock):

@@ -11,6 +11,8 @@ from faults import AMONG_RANKS
 from jobs import Loader, Model, Stream, hooks, summarize, timer_warnings
 from lightning_cudatime import CudaIterationTimer
 from lightning_cudatime.engine import live
+from lightning_cudatime.failures import FuseBox
+from lightning_cudatime.marks.instruments import Place
 from live_scenarios import finish_errands
 from torchrun import outcomes_of
 from virtual_time import host
@@ -89,7 +91,7 @@ def test_thread_that_cannot_start(cpu, monkeypatch):
     ("ranks", "later"), [(1, [60, 80, 100]), (130, [60, 80, 100]), (1000, [80, 160, 310])]
 )
 def test_interval_grows_with_the_ranks_but_the_first_rounds_are_never_late(ranks, later):
-    rounds, dues = live.Rounds(0, ranks, lambda: lambda: None), [0]
+    rounds, dues = live.Rounds(Place(0, ranks, None, FuseBox(0)), lambda: lambda: None), [0]
     for _ in range(6):
         rounds.run(dues[-1])
         dues.append(rounds.due)

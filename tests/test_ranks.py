@@ -227,7 +227,9 @@ def test_full_disk_on_one_rank(job):
     outcome = job["disk_is_full_on_one_rank"]
     told = [["No space left" in message for message in rank] for rank in outcome.warnings]
     assert told == [[True] * (rank == 1) for rank in range(outcome.size)]
-    assert load(outcome.folder / "full").stages["train"].iterations == 6 * outcome.size
+    run = load(outcome.folder / "full")
+    assert run.stages["train"].iterations == 6 * outcome.size
+    assert run.notes[0].startswith("On rank 1, saving the run has failed: OSError: [Errno 28]")
 
 
 def test_ddp_spawn():

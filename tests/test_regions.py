@@ -146,6 +146,7 @@ def test_past_256_names_new_ones_are_ignored_with_one_warning(either_clock):
     assert len(timer_warnings(record)) == 1
     assert regions_in(logged) == {f"train/region/layer {i}_epoch": ms(1) for i in range(256)}
     assert logged["train/compute_time_epoch"] == ms(310)
+    assert "256 regions. 'layer 256' and later" in timer.summary().notes[0]
 
 
 def test_region_with_several_loaders_and_two_timers(cpu):

@@ -20,6 +20,7 @@ import lightning_cudatime
 from jobs import Loader, MemoryLogger, Model, hooks, make_trainer, ms, summarize, timer_warnings
 from lightning_cudatime import CudaIterationTimer, Summary, load, region
 from lightning_cudatime.engine import reporting, saving
+from lightning_cudatime.failures import FuseBox
 from lightning_cudatime.storage.run_folder import RunFolder
 from saved_runs import command, rank_file, records_in, saved, wait_until
 from torchrun import job_environment
@@ -268,7 +269,7 @@ def test_save_during_a_checkpoint_stays_out_of_its_transaction():
 
 def test_summary_that_was_overtaken_is_not_written(cpu):
     earlier, later = (summarize(Model(), Loader(count)) for count in (1, 2))
-    saver = saving.Saver(RunFolder("."), earlier.to_dict, rank=0)
+    saver = saving.Saver(RunFolder("."), earlier.to_dict, FuseBox(0))
     saver.save_from_errand(later)
     saver.close(earlier, in_haste=False)
     assert json.loads(Path("summary.json").read_text()) == later.to_dict()

@@ -1,5 +1,6 @@
 """Samples, tokens and FLOPs a second."""
 
+import re
 from collections import UserDict
 from dataclasses import astuple, dataclass
 
@@ -167,3 +168,4 @@ def test_function_that_fails_gives_one_warning(either_clock, failing, working, f
     rates = astuple(stages["train"].throughput)
     assert (rates[failing], rates[working]) == (None, pytest.approx(500))
     assert stages["train"].phases["iter_time"].sum == ms(60)
+    assert re.match(f"On rank 0, {names[failing]} has failed: .*{cause}", timer.summary().notes[0])

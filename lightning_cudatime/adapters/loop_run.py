@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_cudatime.adapters.loop_timing import LoopTiming, Pass
 from lightning_cudatime.engine.destination import agree_on_destination
 from lightning_cudatime.engine.run import Run
-from lightning_cudatime.failures import Retry, warn
+from lightning_cudatime.failures import FuseBox, warn
 from lightning_cudatime.marks.instruments import Place
 from lightning_cudatime.options import Options
 from lightning_cudatime.phases import Stage
@@ -35,17 +35,18 @@ class LoopRun:
                 "there is no process group yet, so this LoopTimer takes its rank for the only one."
             )
         broadcast = Collectives(device).broadcast if size > 1 else lambda own: own
-        destination = agree_on_destination("loop", rank, options.dirpath, broadcast)
+        place = Place(rank, size, device, fuses := FuseBox(rank))
+        destination = agree_on_destination("loop", place, options.dirpath, broadcast)
         wrappers = (it for it in model.modules() if isinstance(it, DistributedDataParallel))
         inner = next((wrapper.module for wrapper in wrappers), model)
         log = logging.getLogger("lightning_cudatime")
-        self._run = Run(Place(rank, size, device), destination, options, inner, log)
+        self._run = Run(place, destination, options, inner, log)
         self._options = options
         self._has_peers = size > 1
         self._owner = os.getpid(), get_ident()
         self._timing = timing = LoopTiming(self._run, model)
         self._fuse = fuse = self._run.instruments.fuse
-        self.last_resort = Retry("the LoopTimer", rank)
+        self.last_resort = fuses.retry("the LoopTimer")
         self.summary = self._run.summary
         self._start_fetch = fuse.protect(timing.start_fetch)
         self._stop_fetch = fuse.protect(timing.stop_fetch)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from lightning_cudatime.failures import Fuse
+from lightning_cudatime.failures import FuseBox
 from lightning_cudatime.probes.taps import DetourTap, Tap
 
 if TYPE_CHECKING:
@@ -18,13 +18,13 @@ _SECONDS_BETWEEN_SAVES = 1.0
 
 class Outlet:
     def __init__(
-        self, logger: Logger, epoch_keys: Collection[str], *, carries_step_on: bool
+        self, logger: Logger, epoch_keys: Collection[str], fuses: FuseBox, *, carries_step_on: bool
     ) -> None:
         """W&B `carries_step_on`: it puts a row without a step on the last that it was given."""
         self._logger = logger
         self._epoch_keys = epoch_keys
         self._carries_step_on = carries_step_on
-        self._fuse = Fuse(f"writing to {type(logger).__name__}", rank=0)
+        self._fuse = fuses.fuse(f"writing to {type(logger).__name__}")
         self._last_step: int | None = None
         self._next_save = monotonic()
         self.write = self._fuse.protect(self._write)

@@ -13,6 +13,7 @@ import torch
 
 from lightning_cudatime import _core
 from lightning_cudatime.adapters.outlet import Outlet
+from lightning_cudatime.failures import FuseBox
 from lightning_cudatime.options import Options
 from lightning_cudatime.phases import (
     HEADLINE,
@@ -43,10 +44,13 @@ def _tensors(values: Mapping[str, float]) -> dict[str, torch.Tensor]:
 
 
 class Publisher:
-    def __init__(self, trainer: Trainer, options: Options, column_names: Sequence[str]) -> None:
+    def __init__(
+        self, trainer: Trainer, options: Options, column_names: Sequence[str], fuses: FuseBox
+    ) -> None:
         self._trainer = trainer
         self._options = options
         self._column_names = column_names
+        self._fuses = fuses
         self._step_suffix = options.mean_suffix("step")
         self._live_keys = [
             (column, key("train", NAMES[column]), key("train", NAMES[column] + self._step_suffix))
@@ -56,6 +60,7 @@ class Publisher:
         self._known_outlets: dict[int, Outlet] = {}
 
     def tap_loggers(self) -> Iterator[Tap]:
+        """On every rank, since Lightning gives an epoch's row to each rank's loggers."""
         for outlet in self._outlets():
             yield from outlet.tap()
 
@@ -128,13 +133,14 @@ class Publisher:
             )
 
     def _write(self, values: dict[str, float], step: int) -> None:
-        for outlet in self._outlets():
+        for outlet in self._outlets() if self._trainer.is_global_zero else ():
             outlet.write(values, step)
 
     def _outlets(self) -> Iterator[Outlet]:
         wandb = package_of(self._trainer).loggers.WandbLogger
-        for logger in self._trainer.loggers if self._trainer.is_global_zero else ():
+        for logger in self._trainer.loggers:
             if id(logger) not in self._known_outlets:
-                outlet = Outlet(logger, self._epoch_keys, carries_step_on=isinstance(logger, wandb))
-                self._known_outlets[id(logger)] = outlet
+                self._known_outlets[id(logger)] = Outlet(
+                    logger, self._epoch_keys, self._fuses, carries_step_on=isinstance(logger, wandb)
+                )
             yield self._known_outlets[id(logger)]

@@ -14,7 +14,7 @@ from lightning_cudatime.adapters.stand_in import StandIn
 from lightning_cudatime.adapters.trainer_timing import BatchCounts, TrainerTiming
 from lightning_cudatime.engine.destination import agree_on_destination
 from lightning_cudatime.engine.run import Run
-from lightning_cudatime.failures import Fuse, Retry, warn
+from lightning_cudatime.failures import FuseBox, warn
 from lightning_cudatime.marks.instruments import Place
 from lightning_cudatime.options import Options
 from lightning_cudatime.phases import Loader, Stage
@@ -39,22 +39,22 @@ class TrainerRun:
     ) -> None:
         self._trainer = trainer
         self._options = options
-        rank = trainer.global_rank
+        fuses = FuseBox(trainer.global_rank)
+        place = Place(trainer.global_rank, trainer.world_size, trainer.strategy.root_device, fuses)
         directory = partial(of_trainer.logger_directory, trainer)
         destination = agree_on_destination(
-            method, rank, options.dirpath, trainer.strategy.broadcast, directory
+            method, place, options.dirpath, trainer.strategy.broadcast, directory
         )
-        place = Place(rank, trainer.world_size, trainer.strategy.root_device)
         log = logging.getLogger(package_of(trainer).__name__)
         self._run = run = Run(place, destination, options, trainer.lightning_module, log)
         run.before_printing = partial(of_trainer.stop_progress_bar, trainer)
         self.summary = run.summary
         # For what no part's fuse covers. It never gives up, or this rank would miss its meetings.
-        self.last_resort = Retry("the callback", rank)
+        self.last_resort = fuses.retry("the callback")
         self._timing_fuse = run.instruments.fuse
-        self._logging_fuse = Fuse("logging", rank)
+        self._logging_fuse = fuses.fuse("logging")
         self._warned_of_own_figures = False
-        self._publisher = Publisher(trainer, options, run.instruments.regions.column_names)
+        self._publisher = Publisher(trainer, options, run.instruments.regions.column_names, fuses)
         self._stand_in = StandIn(run.instruments.recorder, self._publisher, on_step=options.on_step)
         self._timing = TrainerTiming(callback, trainer, options, run, self._publisher, batch_counts)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from lightning_cudatime.failures import Fuse
+from lightning_cudatime.marks.instruments import Place
 from lightning_cudatime.storage.names import new_run_id
 from lightning_cudatime.summary import Method
 
@@ -18,7 +18,7 @@ class Destination(NamedTuple):
 
 def agree_on_destination(
     method: Method,
-    rank: int,
+    place: Place,
     dirpath: str | None,
     broadcast: Callable[[Any], Any],
     find_directory: Callable[[], str | None] | None = None,
@@ -28,8 +28,8 @@ def agree_on_destination(
     Only rank 0's logger knows its directory. A `dirpath` is each rank's own, and may differ.
     """
     directory = None
-    if rank == 0 and not dirpath and find_directory:
-        directory = Fuse("finding the logger's directory", rank).run(find_directory)
+    if place.rank == 0 and not dirpath and find_directory:
+        directory = place.fuses.fuse("finding the logger's directory").run(find_directory)
     own = new_run_id(method), directory
-    run_id, directory = Fuse("agreeing on the run folder", rank).run(broadcast, own) or own
+    run_id, directory = place.fuses.fuse("agreeing on the run folder").run(broadcast, own) or own
     return Destination(method, run_id, dirpath or (directory and f"{directory}/cudatime/{run_id}"))

@@ -7,7 +7,7 @@ from functools import partial
 from math import inf
 from threading import Event, Thread
 
-from lightning_cudatime.failures import Fuse
+from lightning_cudatime.marks.instruments import Place
 from lightning_cudatime.summary import Finding
 from lightning_cudatime.thresholds import LEAST_TIMES_TO_ANNOUNCE, SHARE_TO_ANNOUNCE
 
@@ -26,9 +26,10 @@ Errand = Callable[[], object]
 class Rounds:
     """Runs an errand at regular times from the first batch on, each on a thread of its own."""
 
-    def __init__(self, rank: int, world_size: int, prepare: Callable[[], Errand]) -> None:
+    def __init__(self, place: Place, prepare: Callable[[], Errand]) -> None:
+        rank, world_size = place.rank, place.world_size
         self._prepare = prepare
-        self._fuse = Fuse("the thread that keeps the summary current", rank)
+        self._fuse = place.fuses.fuse("the thread that keeps the summary current")
         interval = max(_INTERVAL_SECONDS, _INTERVAL_SECONDS_PER_RANK * world_size)
         self._times = _times(interval, early_by=_HEAD_START_SECONDS * (rank > 0))
         self._start: int | None = None

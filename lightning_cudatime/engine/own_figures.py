@@ -9,7 +9,6 @@ from typing import TypeVar
 import torch
 
 from lightning_cudatime._core import OPENING_ITERATIONS
-from lightning_cudatime.failures import Fuse
 from lightning_cudatime.marks.cores import allowed_cores
 from lightning_cudatime.marks.host_calls import DEVICE_WAIT
 from lightning_cudatime.marks.instruments import Instruments
@@ -62,6 +61,7 @@ class OwnFigures:
             hider_of_waits=instruments.hider_of_waits,
             missed_regions=self._recorder.missed_regions(),
             stages=stages,
+            failures=instruments.place.fuses.causes,
         )
 
     def costs_outside_iterations(self) -> list[HostCost]:
@@ -78,7 +78,7 @@ class OwnFigures:
 
     @cached_property
     def _peak_flops(self) -> int | None:
-        return Fuse("MFU", self._rank).run(self._instruments.find_peak_flops)
+        return self._instruments.place.fuses.fuse("MFU").run(self._instruments.find_peak_flops)
 
     def _report(self, stage: str, series: Series) -> StageReport:
         loaders = self._unsteady(stage)

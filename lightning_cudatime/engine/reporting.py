@@ -40,13 +40,13 @@ class Reporter:
         self._sums_up_epochs = place.rank == 0 and place.world_size <= _MOST_RANKS_TO_SUM_UP_EPOCHS
         self._saver = saver
         self._books = books
-        self._rank = rank = place.rank
-        self._prints = options.print_summary and rank == 0
+        self._rank, fuses = place.rank, place.fuses
+        self._prints = options.print_summary and place.rank == 0
         self._books_fuse = books_fuse
-        self._summary_fuse = Fuse("the summary", rank)
-        self._diagnosis_fuse = Fuse("the diagnosis", rank)
-        self._printing_fuse = Fuse("printing the summary", rank)
-        self._mail_fuse = Fuse("the exchange of rows between epochs' ends", rank)
+        self._summary_fuse = fuses.fuse("the summary")
+        self._diagnosis_fuse = fuses.fuse("the diagnosis")
+        self._printing_fuse = fuses.fuse("printing the summary")
+        self._mail_fuse = fuses.fuse("the exchange of rows between epochs' ends")
         has_peers = place.world_size > 1 and has_process_group()
         self._mailbox = Mailbox(place.world_size) if has_peers else None
         self._posted: list[RankReport] = []

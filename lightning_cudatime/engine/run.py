@@ -10,7 +10,6 @@ from lightning_cudatime.engine.destination import Destination
 from lightning_cudatime.engine.live import Errand, Rounds
 from lightning_cudatime.engine.reporting import Reporter
 from lightning_cudatime.engine.saving import Saver
-from lightning_cudatime.failures import Fuse
 from lightning_cudatime.marks import clocks
 from lightning_cudatime.marks.instruments import Instruments, Place
 from lightning_cudatime.options import Options
@@ -34,15 +33,16 @@ class Run:
         model: object,
         log: logging.Logger,
     ) -> None:
-        self._rank = rank = place.rank
-        timing_fuse = Fuse("timing", rank)
-        self._statistics_fuse = Fuse("keeping statistics", rank)
-        self._collectives_fuse = Fuse("the reduction over ranks", rank)
-        self._books_fuse = Fuse("adding up the figures for the summary and the run folder", rank)
-        self._rounds_fuse = Fuse("keeping the summary current", rank)
+        self._rank = place.rank
+        self._fuses = fuses = place.fuses
+        timing_fuse = fuses.fuse("timing")
+        self._statistics_fuse = fuses.fuse("keeping statistics")
+        self._collectives_fuse = fuses.fuse("the reduction over ranks")
+        self._books_fuse = fuses.fuse("adding up the figures for the summary and the run folder")
+        self._rounds_fuse = fuses.fuse("keeping the summary current")
 
         timebase = timing_fuse.run(clocks.open_timebase, place.device)
-        if timebase and not timebase.is_cuda and rank == 0:
+        if timebase and not timebase.is_cuda and place.rank == 0:
             clocks.announce_host_clock(place.device, log)
         timebase = timebase or clocks.open_host_timebase()
         self.instruments = instruments = Instruments(place, timebase, options, model, timing_fuse)
@@ -51,9 +51,9 @@ class Run:
         on_refused_region = instruments.regions.warn_of_limit
         self._meeting = Meeting(place.device, on_refused_region, self._statistics_fuse)
         self._journal: Journal | None = None
-        saver = Fuse("saving the run", rank).run(self._start_saver, destination)
+        saver = fuses.fuse("saving the run").run(self._start_saver, destination)
         self._reporter = Reporter(place, options, self._books, saver, self._books_fuse)
-        self._rounds = Rounds(rank, place.world_size, self._prepare_errand)
+        self._rounds = Rounds(place, self._prepare_errand)
         self.before_errand: Callable[[], object] = lambda: None
         self.before_printing: Callable[[], object] = lambda: None
 
@@ -90,7 +90,7 @@ class Run:
         """Waits for neither the device nor other ranks, since an exception may be on its way."""
         instruments = self.instruments
         self._collect()
-        Fuse("taking the timer off", self._rank).run(instruments.attached.close)
+        self._fuses.fuse("taking the timer off").run(instruments.attached.close)
         instruments.recorder.close()
         instruments.fuse.run(instruments.poll)  # Which tells of a failure in closing
         self._rounds_fuse.run(self._rounds.stop)
@@ -106,7 +106,7 @@ class Run:
         self._journal = Journal(
             folder, recorder, destination.run_id, self._rank, columns, lambda: calls.payers
         )
-        return Saver(folder, self._save_own_file, self._rank)
+        return Saver(folder, self._save_own_file, self._fuses)
 
     def _save_own_file(self) -> None:
         if self._journal and (totals := self._books_fuse.run(self._books.own_totals)):

@@ -7,7 +7,7 @@ from threading import Condition, Thread
 from time import monotonic
 from weakref import WeakMethod
 
-from lightning_cudatime.failures import Fuse, Retry, warn
+from lightning_cudatime.failures import FuseBox, warn
 from lightning_cudatime.storage.run_folder import RunFolder
 from lightning_cudatime.summary import Summary
 
@@ -28,11 +28,13 @@ class Saver:
     any hook, as when the Tuner raises, and its model must then be freed.
     """
 
-    def __init__(self, folder: RunFolder, save_own_file: Callable[[], None], rank: int) -> None:
+    def __init__(
+        self, folder: RunFolder, save_own_file: Callable[[], None], fuses: FuseBox
+    ) -> None:
         self._folder = folder
         self._save_own_file: Callable[[], Callable[[], None] | None] = WeakMethod(save_own_file)
-        self._rank = rank
-        self._retry = Retry("saving the run", rank)
+        self._fuses = fuses
+        self._retry = fuses.retry("saving the run")
         self._changed = Condition()
         self._asked = self._answered = 0
         self._newest: Summary | None = None
@@ -60,8 +62,8 @@ class Saver:
         patience = _MOST_SECONDS_AFTER_AN_EXCEPTION if in_haste else _MOST_SECONDS_AT_THE_END
         if not self._ask(summary, patience, is_last=True):
             warn(
-                f"rank {self._rank} has waited {patience:g} s for the run folder's disk. If the "
-                "process ends before the disk answers, the run's last figures are not saved."
+                f"rank {self._fuses.rank} has waited {patience:g} s for the run folder's disk. If "
+                "the process ends before the disk answers, the run's last figures are not saved."
             )
 
     def _ask(self, summary: Summary | None, patience: float, *, is_last: bool = False) -> bool:
@@ -77,7 +79,7 @@ class Saver:
             return self._changed.wait_for(lambda: self._answered >= asked, patience)
 
     def _serve(self) -> None:
-        Fuse("the thread that saves the run", self._rank).run(self._work)
+        self._fuses.fuse("the thread that saves the run").run(self._work)
         with self._changed:  # So that nobody waits for it
             self._is_closed, self._answered = True, self._asked
             self._changed.notify_all()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_cudatime import _core
-from lightning_cudatime.failures import Fuse, warn
+from lightning_cudatime.failures import Fuse, FuseBox, warn
 from lightning_cudatime.marks.clocks import Timebase
 from lightning_cudatime.marks.cores import CoreWait
 from lightning_cudatime.marks.gradients import Gradients
@@ -31,6 +31,7 @@ class Place(NamedTuple):
     rank: int
     world_size: int
     device: torch.device
+    fuses: FuseBox
 
 
 class Instruments:
@@ -43,13 +44,13 @@ class Instruments:
         self.recorder, self.is_cuda = timebase.recorder, timebase.is_cuda
         self.age = self.recorder.age
         self.next_look = 0  # The age from which the loop should `look` again
-        self.regions = Regions(self.recorder, place.rank)
+        self.regions = Regions(self.recorder, place.fuses)
         self.host_calls = HostCalls(self.recorder)
         self.gradients = Gradients(self.recorder, fuse)
-        self.work = WorkCounter(options, model, place.rank)
+        self.work = WorkCounter(options, model, place.fuses)
         can_pin = place.device.type == "cuda"
         self.inputs: dict[str, InputWatch] = defaultdict(partial(InputWatch, can_pin=can_pin))
-        self.input_fuse = Fuse("describing the loaders and their batches", place.rank)
+        self.input_fuse = place.fuses.fuse("describing the loaders and their batches")
         self.core_wait: CoreWait | None = None
         self.attached = ExitStack()  # All that must come off when the run ends
 
@@ -78,6 +79,7 @@ class Instruments:
         try:
             return self.recorder.poll()
         except _core.ClockError as error:
+            self.place.fuses.note("timing the GPU", str(error))
             warn(
                 f"the GPU cannot be timed on rank {self.place.rank}: {error}. Training goes on, "
                 "and this rank's further iterations count as dropped. Where no GPU time is left to "

@@ -13,7 +13,7 @@ from typing import ParamSpec, TypeVar
 from torch.compiler import is_dynamo_compiling
 
 from lightning_cudatime._core import Recorder
-from lightning_cudatime.failures import Fuse, warn
+from lightning_cudatime.failures import FuseBox, warn
 from lightning_cudatime.phases import MOST_REGIONS, NAMES, REGION_PREFIX
 from lightning_cudatime.probes import of_torch
 from lightning_cudatime.words import as_unicode
@@ -86,13 +86,14 @@ class Region:
 class Regions:
     """The regions of one run."""
 
-    def __init__(self, recorder: Recorder, rank: int) -> None:
+    def __init__(self, recorder: Recorder, fuses: FuseBox) -> None:
         self._recorder = recorder
+        self._fuses = fuses
         self._thread = get_ident()
         self._columns: dict[str, int] = {}
         self._has_warned = False
         self.column_names = list(NAMES)
-        fuse = Fuse("timing regions", rank)
+        fuse = fuses.fuse("timing regions")
         self.enter, self.leave = fuse.protect(self._enter), fuse.protect(self._leave)
 
     @contextmanager
@@ -106,7 +107,9 @@ class Regions:
     def warn_of_limit(self, name: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            warn(f"a run can have {MOST_REGIONS} regions. {name!r} and later names are ignored.")
+            cause = f"a run can have {MOST_REGIONS} regions. {name!r} and later names are ignored."
+            self._fuses.note("adding a region", cause)
+            warn(cause)
 
     def _enter(self, name: str) -> None:
         if self._is_the_loops_work() and (column := self._columns.get(name) or self._add(name)):

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, long
 
 from lightning_cudatime._core import OPENING_ITERATIONS
-from lightning_cudatime.failures import Fuse
+from lightning_cudatime.failures import Fuse, FuseBox
 from lightning_cudatime.options import BatchMeasure, Options
 from lightning_cudatime.phases import Quantity, SeriesKey
 
@@ -27,13 +27,13 @@ _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 class WorkCounter:
     """Each quantity has its own fuse, since its measure is the user's code."""
 
-    def __init__(self, options: Options, module: object, rank: int) -> None:
+    def __init__(self, options: Options, module: object, fuses: FuseBox) -> None:
         self._options = options
         self._module = module
         self._fuses: dict[Quantity, Fuse] = {
-            "samples": Fuse("batch_size_fn" if options.batch_size_fn else "counting samples", rank),
-            "tokens": Fuse("length_fn", rank),
-            "flops": Fuse("flops_per_batch", rank),
+            "samples": fuses.fuse("batch_size_fn" if options.batch_size_fn else "counting samples"),
+            "tokens": fuses.fuse("length_fn"),
+            "flops": fuses.fuse("flops_per_batch"),
         }
         self._totals: dict[SeriesKey, dict[Quantity, _Total]] = {}
 

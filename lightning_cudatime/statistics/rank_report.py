@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Final, get_args
 
 import msgspec
@@ -59,6 +59,7 @@ class RankReport:
     hider_of_waits: str | None
     missed_regions: int
     stages: dict[str, StageReport]
+    failures: dict[str, str] = field(default_factory=dict)  # Causes, by the part of the timer
 
 
 PackedReport = bytes | memoryview

@@ -29,6 +29,7 @@ from lightning_cudatime.summary import (
     Summary,
     WarmUp,
 )
+from lightning_cudatime.words import rank_list
 
 
 @dataclass(frozen=True)
@@ -186,6 +187,10 @@ def _means(stage: StageReport) -> RankStage:
 def _notes(
     own: OwnRun, stages: Mapping[str, StageSummary], reports: Sequence[RankReport]
 ) -> Iterator[str]:
+    for part in dict.fromkeys(part for report in reports for part in report.failures):
+        failed = [report for report in reports if part in report.failures]
+        ranks = rank_list([report.rank for report in failed])
+        yield f"On {ranks}, {part} has failed: {failed[0].failures[part]}"
     for hider in dict.fromkeys(filter(None, (report.hider_of_waits for report in reports))):
         yield (
             f"Waits for other ranks inside {hider} cannot be seen. They are not in sync_time, and "

@@ -33,6 +33,8 @@ WORKLOADS = {
     "transformer": workloads.TRANSFORMER,
 }
 WARM_UP_ROUNDS = 2
+# All processes hold their memory at once, and an 80 GB card has no room for seven large ones.
+ONLY_FOR_SMALL_JOBS = ("empty callback", "SimpleProfiler")
 
 
 class Turn(NamedTuple):
@@ -71,21 +73,22 @@ def take_turns(workload: Workload, timer: str, referee: Connection, steps: int, 
 
 def play(workload: Workload, rounds: int, steps: int, bar: bool) -> dict[str, list[Turn]]:
     fork = multiprocessing.get_context("fork")  # All get the same hash seed and memory layout.
+    timers = [it for it in TIMERS if not (workload.is_large and it in ONLY_FOR_SMALL_JOBS)]
     players, processes = {}, []
-    for timer in TIMERS:
+    for timer in timers:
         players[timer], its_end = fork.Pipe()
         processes.append(
             fork.Process(target=take_turns, args=(workload, timer, its_end, steps, bar))
         )
         processes[-1].start()
         its_end.close()
-    turns: dict[str, list[Turn]] = {timer: [] for timer in TIMERS}
+    turns: dict[str, list[Turn]] = {timer: [] for timer in timers}
     try:
         for player in players.values():
             player.recv()
         shuffled = random.Random(0).sample
         for _ in range(WARM_UP_ROUNDS + rounds):
-            for timer in shuffled(list(TIMERS), len(TIMERS)):
+            for timer in shuffled(timers, len(timers)):
                 players[timer].send(True)
                 turns[timer].append(players[timer].recv())
     finally:
@@ -155,7 +158,7 @@ def main() -> None:
     print(
         f"{workload.name}: {arguments.sets} x {arguments.rounds} rounds of {arguments.steps} steps"
     )
-    report({timer: [turn for turns in sets for turn in turns[timer]] for timer in TIMERS})
+    report({timer: [turn for turns in sets for turn in turns[timer]] for timer in sets[0]})
 
 
 if __name__ == "__main__":

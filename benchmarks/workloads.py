@@ -21,6 +21,7 @@ class Workload:
     make: Callable[[], tuple[nn.Module, Batch]]
     precision: str = "32-true"
     steps_in_an_epoch: int = 10**7
+    is_large: bool = False  # Over 10 GiB on the GPU
 
 
 def _batch(inputs: torch.Tensor) -> Batch:
@@ -53,8 +54,8 @@ def _transformer() -> tuple[nn.Module, Batch]:
 
 MLP = Workload("Tiny MLP", _mlp)
 SHORT_EPOCHS = Workload("Tiny MLP in epochs of 100 steps", _mlp, steps_in_an_epoch=100)
-RESNET = Workload("ResNet-50", _resnet, "bf16-mixed")
-TRANSFORMER = Workload("12-layer transformer", _transformer, "bf16-mixed")
+RESNET = Workload("ResNet-50", _resnet, "bf16-mixed", is_large=True)
+TRANSFORMER = Workload("12-layer transformer", _transformer, "bf16-mixed", is_large=True)
 
 
 class _Classifier(pl.LightningModule):

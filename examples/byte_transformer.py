@@ -60,7 +60,7 @@ def standard_library_loaders() -> tuple[DataLoader, DataLoader]:
 
 
 def main() -> None:
-    pl.seed_everything(0, verbose=False)
+    pl.seed_everything(0)
     devices = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     trainer = pl.Trainer(
         callbacks=[CudaIterationTimer(length_fn=lambda batch: len(batch) * CONTEXT)],

@@ -115,6 +115,7 @@ class Input:
     has_before_transfer_hook: bool
     batch_bytes: int | None  # Of its tensors in the host's memory, if any were found
     pinned: bool | None
+    cast_for: str | None = None  # The precision for which the loop casts a batch on the host
 
     @property
     def workers(self) -> int:

@@ -21,6 +21,7 @@ from lightning_cudatime.engine.starting import start_on_all_ranks
 from lightning_cudatime.failures import leaves_no_traceback
 from lightning_cudatime.options import Options, parse_dirpath, parse_reductions
 from lightning_cudatime.phases import Stage
+from lightning_cudatime.ranks.collectives import has_process_group
 from lightning_cudatime.summary import Status, Summary
 from lightning_cudatime.words import listed
 
@@ -37,7 +38,8 @@ class LoopTimer:
 
     Args:
         model: The model as the loop calls it: on its device, and after DDP or ``fabric.setup``.
-        device: Where the step runs. By default, where the model's first parameter is.
+        device: Where the step runs. By default, where the model's first parameter is, or under
+            NCCL the current GPU if that is on the CPU.
         reduce_fx: The figures of :meth:`finish_epoch`: any of ``"mean"``, ``"sum"``, ``"min"``,
             ``"max"``, ``"p50"``, ``"p95"`` and ``"p99"``.
         dirpath: The run folder. Without it nothing is written.
@@ -192,6 +194,8 @@ def _device_of(model: nn.Module, device: torch.device | str | int | None) -> tor
     parameter = next(model.parameters(), None)
     if parameter is None or parameter.is_meta:
         raise ValueError("The model has no parameter on a device, so pass device=...")
+    if parameter.is_cpu and has_process_group() and torch.distributed.get_backend() == "nccl":
+        return torch.device("cuda", torch.cuda.current_device())  # The weights are offloaded.
     return parameter.device
 
 

@@ -402,6 +402,32 @@ def test_real_workers_that_keep_up_are_not_blamed(cpu):
     assert "The workers keep up, so more would not help. Move the work of on_before" in message
 
 
+@pytest.mark.parametrize(("precision", "is_named"), [("bf16-true", True), ("bf16-mixed", False)])
+def test_cast_on_the_host_is_named_as_what_workers_cannot_hide(cpu, precision, is_named):
+    summary = summarize(Model(10), Loader(20, fetch_ms=30), precision=precision)
+    says = f"Workers hide any cast of floats for precision='{precision}' only if"
+    assert (says in only(summary, "input_bound").message) == is_named
+
+
+@pytest.mark.parametrize(
+    ("pin_memory", "precision", "says"),
+    [
+        (False, "64-true", "Set pin_memory=True"),
+        (True, "64-true", "move any cast of floats for precision='64-true' into the collate_fn"),
+        (True, "32-true", "Give its class a pin_memory method"),
+    ],
+)
+def test_loader_that_pins_is_not_told_to(cuda, pin_memory, precision, says):
+    class Copies(Model):
+        def transfer_batch_to_device(self, batch, *_):
+            gpu(10)
+            return batch
+
+    loader = Loader(20)
+    loader.pin_memory = pin_memory
+    assert says in only(summarize(Copies(), loader, precision=precision), "transfer_bound").message
+
+
 def test_bytes_are_those_of_every_tensor_in_the_batch(cpu):
     @dataclass(frozen=True)
     class Pair:

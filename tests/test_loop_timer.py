@@ -18,6 +18,7 @@ import loops
 from jobs import Loader, Stream, WholeStep, fit, ms, readable, timer_warnings
 from lightning_cudatime import CudaIterationTimer, LoopTimer, load, region
 from lightning_cudatime.reports.style import parts_of
+from lightning_cudatime.timer import _device_of
 from saved_runs import command
 from virtual_time import gpu, host, sync
 
@@ -320,3 +321,11 @@ def test_timer_before_the_process_group(cpu, model, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.warns(RuntimeWarning, match="no process group yet"):
         LoopTimer(model).close()
+
+
+@pytest.mark.parametrize(("backend", "device"), [("nccl", "cuda:3"), ("gloo", "cpu")])
+def test_weights_that_are_offloaded_under_nccl_are_timed_on_the_gpu(monkeypatch, backend, device):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda: backend)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    assert _device_of(torch.nn.Linear(1, 1), None) == torch.device(device)

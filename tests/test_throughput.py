@@ -12,6 +12,7 @@ from pytorch_lightning.callbacks import ThroughputMonitor, throughput_monitor
 from jobs import Loader, Model, make_trainer, ms, summarize, timer_warnings
 from lightning_cudatime import CudaIterationTimer
 from lightning_cudatime.marks.work import infer_batch_size
+from lightning_cudatime.probes import of_trainer
 
 BATCHES = [torch.ones(2, 5), torch.ones(8, 3), torch.ones(5, 2)]  # 15 samples, 44 tokens
 
@@ -45,6 +46,17 @@ def test_flops_that_vary_on_a_device_of_unknown_peak(either_clock):
             return self.work(10)
 
     assert throughput(Varies())[2:] == (pytest.approx(1500 / 0.03), None)
+
+
+@pytest.mark.parametrize("card", ["L40S", "RTX A4000", "A100-SXM4-40GB MIG 1g.5gb", "H100 NVL"])
+def test_card_that_lightning_takes_for_another_has_no_peak(monkeypatch, card):
+    trainer = make_trainer(precision="bf16-mixed")
+    trainer.strategy._root_device = torch.device("cuda:0")
+    names = iter([f"NVIDIA {card}", "NVIDIA A40", "NVIDIA A40"])
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: next(names))
+    with pytest.raises(LookupError, match=card):
+        of_trainer.peak_flops(trainer)
+    assert of_trainer.peak_flops(trainer) == 37.4e12
 
 
 def test_steady_throughput_leaves_out_the_warm_up(either_clock):

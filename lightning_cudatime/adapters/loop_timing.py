@@ -72,7 +72,7 @@ class LoopTiming:
         if stage == "train":
             self._instruments.gradients.follow(self._ddp)
         loader = getattr(loader, "iterable", loader)  # What tqdm wraps
-        return Pass(stage, iterator, self._instruments.enter_loop(stage, [loader], has_hook=False))
+        return Pass(stage, iterator, self._instruments.enter_loop(stage, [loader]))
 
     def start_fetch(self, of: Pass) -> None:
         if self._is_zipped(of):

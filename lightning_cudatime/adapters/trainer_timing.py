@@ -180,9 +180,9 @@ class TrainerTiming:
         self._row_interval = trainer.log_every_n_steps * has_readers  # type: ignore[attr-defined]
         self._look_for_hidden_waits()
         instruments.validation_schedule = of_trainer.validation_schedule(trainer)
-        has_hook = actions.overrides(trainer, "on_before_batch_transfer")
-        loaders = of_trainer.active_loaders(trainer)
-        inputs = instruments.enter_loop(stage, loaders, has_hook=has_hook)
+        inputs = instruments.enter_loop(stage, of_trainer.active_loaders(trainer))
+        inputs.has_hook = actions.overrides(trainer, "on_before_batch_transfer")
+        inputs.cast_for = of_trainer.precision_that_casts_batches(trainer)
         iterators = partial(of_trainer.active_iterators, trainer)
         see = instruments.input_fuse.protect(lambda batch, *_, **__: inputs.see(batch, iterators))
         _replace(self._loop_taps, trainer_taps.tap_batches(trainer, see))

@@ -107,27 +107,38 @@ def for_workers(input: Input, batch_time: float, needed: int, cores: float) -> s
             f", but {has}, training included. If loading mostly waits for storage, {change} "
             "all the same. If it computes, ask for more cores or make each sample cheaper."
         )
-    if input.has_before_transfer_hook and not input.workers:
-        text += " Workers hide on_before_batch_transfer only if its work moves into the collate_fn."
+    if (work := _work_after_the_fetch(input)) and not input.workers:
+        text += f" Workers hide {work} only if that moves into the collate_fn."
     return text
 
 
 def for_handover(input: Input) -> str:
     text = "The workers keep up, so more would not help."
-    if input.has_before_transfer_hook:
-        return f"{text} Move the work of on_before_batch_transfer into the collate_fn."
+    if work := _work_after_the_fetch(input):
+        return f"{text} Move {work} into the collate_fn."
     return (
         f"{text} The time goes into taking their batch over: collate it into a few large tensors, "
         "not many small ones or Python objects."
     )
 
 
-def for_transfer(summary: Summary, pinned: bool | None) -> str:
+def _work_after_the_fetch(input: Input) -> str | None:
+    """It is in data_time, but on the loop's own thread."""
+    parts = ["the work of on_before_batch_transfer"] * input.has_before_transfer_hook
+    parts += [f"any cast of floats for precision={input.cast_for!r}"] * bool(input.cast_for)
+    return listed(parts) if parts else None
+
+
+def for_transfer(summary: Summary, input: Input) -> str:
     if summary.clock != "cuda":
         return f"Look at what {wording(summary).transfer} does, and send less."
-    if pinned:
+    if input.pinned:
         return "Send fewer bytes: keep images as uint8, say, and convert them on the GPU."
-    return "Set pin_memory=True in the DataLoader."
+    if not (input.loaders and all(loader.pin_memory for loader in input.loaders)):
+        return "Set pin_memory=True in the DataLoader."
+    if work := _work_after_the_fetch(input):
+        return f"The loader pins, but a later copy is not pinned: move {work} into the collate_fn."
+    return "The loader cannot pin this kind of batch. Give its class a pin_memory method."
 
 
 def for_hook(kind: PayerKind | None) -> str:

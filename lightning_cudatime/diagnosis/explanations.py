@@ -82,7 +82,7 @@ def _transfer_bound(job: Job) -> Explanation:
         memory = "pinned" if pinned else "not pinned"
         digits = max(2, 1 - floor(log10(rate)))
         text += f": {size:,} bytes at {rate:.{digits}f} GB/s, from memory that is {memory}"
-    change = advice.for_transfer(job.summary, pinned)
+    change = advice.for_transfer(job.summary, job.input)
     evidence = {"time": seconds, "bytes": size, "gigabytes_per_second": rate, "pinned": pinned}
     return Explanation("transfer_bound", legs.TRANSFER, f"{text}. {change}", evidence)
 

@@ -25,14 +25,15 @@ class InputWatch:
     def __init__(self, *, can_pin: bool) -> None:
         self._can_pin = can_pin  # Asking a tensor could start CUDA in a job that does not use it.
         self._loaders: list[LoaderSettings] = []
-        self._has_hook = False
+        self.has_hook = False
+        self.cast_for: str | None = None
         self._batches = self._weighed = self._bytes = self._pinned_bytes = 0
         self._has_workers = False
         self._fetches = self._stocked_fetches = 0
         self._recently_stocked: deque[bool] = deque(maxlen=_RECENT_FETCHES)
 
-    def start_loop(self, loaders: Iterable[object], *, has_hook: bool) -> None:
-        self._loaders, self._has_hook = list(map(_settings, loaders)), has_hook
+    def start_loop(self, loaders: Iterable[object]) -> None:
+        self._loaders = list(map(_settings, loaders))
         self._has_workers = any(loader.num_workers for loader in self._loaders)
 
     def _see_stock(self, is_stocked: bool | None) -> None:
@@ -70,9 +71,10 @@ class InputWatch:
     def input(self) -> Input:
         return Input(
             loaders=self._loaders,
-            has_before_transfer_hook=self._has_hook,
+            has_before_transfer_hook=self.has_hook,
             batch_bytes=self._bytes // self._weighed if self._bytes else None,
             pinned=2 * self._pinned_bytes > self._bytes if self._bytes else None,
+            cast_for=self.cast_for,
         )
 
 

@@ -65,10 +65,10 @@ class Instruments:
         self.attached.callback(self.gradients.follow, None)
         self.poll()
 
-    def enter_loop(self, stage: str, loaders: Iterable[Any], *, has_hook: bool) -> InputWatch:
+    def enter_loop(self, stage: str, loaders: Iterable[Any]) -> InputWatch:
         self.next_look = 0
         self.core_wait = self.core_wait or CoreWait()
-        self.input_fuse.run(self.inputs[stage].start_loop, loaders, has_hook=has_hook)
+        self.input_fuse.run(self.inputs[stage].start_loop, loaders)
         return self.inputs[stage]
 
     def look(self) -> list[_core.Row]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
@@ -17,6 +18,9 @@ from lightning_cudatime.probes.removed import IF_PRESENT
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
+
+# Lightning matches parts of names, and takes an L40 for an L4. Its H100 NVL is a pair of cards.
+_MISTAKEN_CARDS = re.compile(r"\b(L40|A1000|A400|T400|H100 NVL|MIG|Laptop)")
 
 
 def has_callback(trainer: Trainer, callback: object) -> bool:
@@ -71,11 +75,21 @@ def logger_directory(trainer: Trainer) -> str | None:
 
 def peak_flops(trainer: Trainer) -> int | None:
     """One device's FLOP/s at the trainer's precision, as `ThroughputMonitor` has it."""
+    device = trainer.strategy.root_device
+    if device.type == "cuda" and _MISTAKEN_CARDS.search(name := torch.cuda.get_device_name(device)):
+        raise LookupError(f"Lightning's table gives the {name} the peak of other hardware")
     monitor = import_module(f"{package_of(trainer).__name__}.callbacks.throughput_monitor")
     with IF_PRESENT:
         dtype = monitor._plugin_to_compute_dtype(trainer.precision_plugin)
-        return monitor.get_available_flops(trainer.strategy.root_device, dtype)  # type: ignore[no-any-return]
+        return monitor.get_available_flops(device, dtype)  # type: ignore[no-any-return]
     return None
+
+
+def precision_that_casts_batches(trainer: Trainer) -> str | None:
+    """Lightning does that on the host, between the fetch and the transfer."""
+    plugin, base = trainer.precision_plugin, package_of(trainer).plugins.Precision
+    casts = type(plugin).convert_input is not base.convert_input and plugin.precision != "32-true"
+    return str(plugin.precision) if casts else None
 
 
 def allows_empty_loaders(trainer: Trainer) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakKeyDictionary
@@ -75,6 +75,11 @@ class CudaIterationTimer(Callback):
         )
         self._last_summary: Summary | None = None
         self._forget_runs()
+
+    @cached_property
+    def state_key(self) -> str:
+        """Kept, because Lightning reads it before each hook."""
+        return str(super().state_key)
 
     def summary(self) -> Summary:
         """Sums up the run that is under way, or else the last one. It runs no collective.

@@ -1,9 +1,16 @@
 """GPU-accurate iteration timing for PyTorch Lightning, Fabric and plain loops."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 __all__ = ["CudaIterationTimer", "LoopTimer", "Summary", "load", "region"]
+
+if find_spec(f"{__name__}._core") is None:
+    raise ImportError(
+        f"{__path__[0]} is a source folder without the built core, and hides any installed copy. "
+        "Start Python in another folder, or build this one with `pip install --editable .`"
+    )
 
 if TYPE_CHECKING:
     from lightning_cudatime.callback import CudaIterationTimer

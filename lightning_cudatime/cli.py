@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
 from math import inf
-from typing import NoReturn
+from typing import NoReturn, get_args
 
+from lightning_cudatime.summary import Method
 from lightning_cudatime.words import printable
 
 _PROGRAM = "lightning-cudatime"
@@ -41,13 +42,26 @@ class _Parser(ArgumentParser):
         sys.exit(_BAD_INPUT)
 
 
+class _Version(Action):
+    def __call__(self, *_: object, **__: object) -> NoReturn:
+        from importlib.metadata import version
+
+        print(_PROGRAM, version(_PROGRAM))
+        sys.exit(0)
+
+
 def _parser() -> ArgumentParser:
     parser = _Parser(_PROGRAM, description="Reads the runs that the timer has saved.")
+    parser.add_argument(
+        "--version", action=_Version, nargs=0, default=SUPPRESS, help="print the version and exit"
+    )
     subparsers = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str) -> ArgumentParser:
         # An abbreviation that works today would break with a later flag.
-        return subparsers.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        its = subparsers.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        its.add_argument("--method", choices=get_args(Method), help="take the latest run of this")
+        return its
 
     report = command("report", "print where a run's time went, and why")
     report.add_argument("location", metavar="RUN", help=_RUN)

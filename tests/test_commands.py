@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,9 @@ from pytorch_lightning.loggers import CSVLogger
 import synthetic
 from jobs import Loader, Model, summarize
 from lightning_cudatime import CudaIterationTimer, load
+from lightning_cudatime.reports.page import render_page
+from lightning_cudatime.reports.table import print_summary
+from lightning_cudatime.storage.saved_run import open_run
 from lightning_cudatime.words import rank_list
 from saved_runs import FORMAT_1, command, complaint, rank_file, saved
 
@@ -177,3 +182,20 @@ def test_long_read_shows_a_bar_on_a_terminal_only(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     _, out, err = command("report", "run", "--json")
     assert (json.loads(out)["world_size"], "Reading ranks" in err) == (33, True)
+
+
+def test_version_is_the_packages():
+    (number,) = re.findall(
+        r'^version = "(.*)"', (FORMAT_1.parents[1] / "pyproject.toml").read_text(), re.M
+    )
+    assert command("--version")[:2] == (0, f"lightning-cudatime {number}\n")
+
+
+@pytest.mark.parametrize(("status", "comes_first"), [("finished", False), ("interrupted", True)])
+def test_run_that_ended_early_leads_to_what_it_lacks(capsys, status, comes_first):
+    run = open_run(str(FORMAT_1 / "finished"))
+    summary = replace(run.summary, status=status, notes=["A note."])
+    page = render_page(replace(run, summary=summary))
+    assert (page.index(">A note.</p>") < page.index('<div class="finding')) == comes_first
+    print_summary(summary, "my run/summary.json")
+    assert ("report 'my run/summary.json'" in capsys.readouterr().out) == comes_first

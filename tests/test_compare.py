@@ -64,6 +64,17 @@ def test_fit_is_compared_with_the_fit_before_a_test(cpu):
     assert (result.status, "the latest fit of 2 runs" in result.words) == (1, True)
 
 
+def test_method_picks_the_fits_of_scripts_that_end_with_a_test(cpu):
+    for name, step in (("before", 10), ("after", 30)):
+        saved(name, Model(step))
+        saved(name, method="test")
+    gate = ("compare", "before", "after", "--fail-above", "10")
+    assert (command(*gate).status, "pass --method fit" in command(*gate).words) == (0, True)
+    assert command(*gate, "--method", "fit").status == 1
+    assert json.loads(command("report", "after", "--json", "--method=fit").out)["method"] == "fit"
+    assert "after: there is no predict run" in complaint("report", "after", "--method=predict")
+
+
 def test_slow_step_that_keeps_coming_back_is_no_noise(cpu):
     assert verdict([10] * 400, [10, 10, 10, 18] * 100).status == 1
 

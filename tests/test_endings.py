@@ -80,3 +80,21 @@ def test_exception_in_a_process_that_lightning_has_started():
     )
     assert b"ZeroDivisionError" in job.stderr
     assert (load("run").status, load("run").stages["train"].iterations) == ("interrupted", 5)
+
+
+LOOPS = """
+import signal, sys, torch
+from lightning_cudatime import LoopTimer
+
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+with LoopTimer(torch.nn.Linear(2, 2), dirpath="run") as timer:
+    for batch in timer.wrap(range(9)):
+        with timer.phase("forward"):
+            if batch == 5:
+                signal.raise_signal(signal.SIGTERM)
+"""
+
+
+def test_plain_loop_with_the_documented_handler_of_sigterm():
+    assert subprocess.run([sys.executable, "-c", LOOPS], env=job_environment()).returncode == 143
+    assert (load("run").status, load("run").stages["train"].iterations) == ("interrupted", 5)

@@ -65,6 +65,12 @@ def test_wheel_built_from_the_sdist(source):
     assert_installed_copy_trains()
 
 
+def test_source_folder_that_hides_the_installed_copy_says_so(source):
+    command = [sys.executable, "-S", "-c", "import lightning_cudatime"]
+    job = subprocess.run(command, cwd=source, stderr=subprocess.PIPE, text=True)
+    assert "Start Python in another folder" in job.stderr
+
+
 def test_git_url(source):
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Test"]):

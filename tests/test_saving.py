@@ -311,6 +311,15 @@ def test_earlier_summary_outlives_a_full_disk(cpu, monkeypatch):
     assert Path("run/summary.json").read_bytes() == earlier
 
 
+def test_users_own_summary_is_kept_with_a_warning(cpu):
+    Path("summary.json").write_text('{"accuracy": 0.93}')
+    with pytest.warns(RuntimeWarning) as record:
+        [saved(".") for _ in range(2)]
+    (message,) = timer_warnings(record)
+    assert "is now called summary-1.json" in message
+    assert Path("summary-1.json").read_text() == '{"accuracy": 0.93}'
+
+
 def test_report_says_where_a_job_hangs(cpu, eager):
     class Hangs(Model):
         def on_after_backward(self):

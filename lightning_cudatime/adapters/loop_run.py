@@ -11,7 +11,6 @@ from typing import Any, TypeVar, get_args
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from lightning_cudatime.adapters.loop_timing import LoopTiming, Pass
 from lightning_cudatime.engine.destination import agree_on_destination
@@ -20,6 +19,7 @@ from lightning_cudatime.failures import FuseBox, warn
 from lightning_cudatime.marks.instruments import Place
 from lightning_cudatime.options import Options
 from lightning_cudatime.phases import Stage
+from lightning_cudatime.probes import of_torch
 from lightning_cudatime.ranks.collectives import Collectives, has_process_group
 from lightning_cudatime.statistics.keys import epoch_values
 from lightning_cudatime.summary import Payer, Status, Summary
@@ -37,8 +37,7 @@ class LoopRun:
         broadcast = Collectives(device).broadcast if size > 1 else lambda own: own
         place = Place(rank, size, device, fuses := FuseBox(rank))
         destination = agree_on_destination("loop", place, options.dirpath, broadcast)
-        wrappers = (it for it in model.modules() if isinstance(it, DistributedDataParallel))
-        inner = next((wrapper.module for wrapper in wrappers), model)
+        inner = next((wrapper.module for wrapper in of_torch.ddp_wrappers(model)), model)
         log = logging.getLogger("lightning_cudatime")
         self._run = Run(place, destination, options, inner, log)
         self._options = options

@@ -57,12 +57,11 @@ class LoopTiming:
         instruments.attach()
         if instruments.place.world_size == 1:
             return
-        parts = list(self._model.modules())
-        wrappers = [part for part in parts if isinstance(part, DistributedDataParallel)]
+        wrappers = of_torch.ddp_wrappers(self._model)
         if len(wrappers) != 1:
             self._hider_of_waits = "a model that is not one DistributedDataParallel"
             return
-        if any(isinstance(part, nn.SyncBatchNorm) for part in parts):
+        if any(isinstance(part, nn.SyncBatchNorm) for part in self._model.modules()):
             self._hider_of_waits = "SyncBatchNorm"
         self._ddp, protect = wrappers[0], instruments.fuse.protect
         watch = Watch([protect(self._start_buffer_broadcast)], [protect(self._resume)])

@@ -24,6 +24,11 @@ def current_stream_getter(device_index: int) -> Callable[[], int]:
     return lambda: torch.cuda.current_stream(device_index).cuda_stream
 
 
+def ddp_wrappers(model: torch.nn.Module) -> list[DistributedDataParallel]:
+    """Fabric and torch.compile put wrappers of their own around them."""
+    return [part for part in model.modules() if isinstance(part, DistributedDataParallel)]
+
+
 def tap_buffer_broadcast(model: DistributedDataParallel, watch: Watch) -> Iterator[Tap]:
     with IF_PRESENT:
         yield CallTap(model, "_sync_buffers", watch)

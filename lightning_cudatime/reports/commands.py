@@ -21,6 +21,7 @@ from lightning_cudatime.storage import names
 from lightning_cudatime.storage.files import BadFileError as BadFileError
 from lightning_cudatime.storage.saved_run import SavedRun, open_run
 from lightning_cudatime.storage.summary_file import as_json
+from lightning_cudatime.summary import Method
 from lightning_cudatime.words import counted, listed
 
 T = TypeVar("T")
@@ -32,8 +33,8 @@ class CommandError(Exception):
     """The command cannot do what it was asked. The message is one line with the cause."""
 
 
-def report(location: str, only_json: bool, html: str | None) -> int:
-    run = _open(location)
+def report(location: str, method: Method | None, only_json: bool, html: str | None) -> int:
+    run = _open(location, method)
     if only_json:
         with redirect_stdout(sys.stderr):
             _say(*run.remarks())
@@ -50,8 +51,8 @@ def report(location: str, only_json: bool, html: str | None) -> int:
     return 0
 
 
-def trace(location: str, output: str, ranks: list[range] | None) -> int:
-    run = _open(location)
+def trace(location: str, method: Method | None, output: str, ranks: list[range] | None) -> int:
+    run = _open(location, method)
     chosen = [it for it in run.ranks if ranks is None or any(it.rank in part for part in ranks)]
     if not chosen:
         which = "those ranks" if run.ranks else "the ranks"
@@ -70,12 +71,12 @@ def trace(location: str, output: str, ranks: list[range] | None) -> int:
     return 0
 
 
-def compare(before: str, after: str, fail_above: float | None) -> int:
+def compare(before: str, after: str, method: Method | None, fail_above: float | None) -> int:
     locations = {"before": before, "after": after}
-    runs = {name: _open(location) for name, location in locations.items()}
+    runs = {name: _open(location, method) for name, location in locations.items()}
     if len({run.summary.method for run in runs.values()}) > 1:
         # A folder's latest run is often the test that followed the fit.
-        runs = {name: _open(location, "fit") for name, location in locations.items()}
+        runs = {name: _open(it, prefers="fit") for name, it in locations.items()}
     comparison = Comparison(runs["before"].summary, runs["after"].summary)
     if not comparison.stages:
         stages = ((run.place, [*outline.measured_stages(run.summary)]) for run in runs.values())
@@ -85,11 +86,16 @@ def compare(before: str, after: str, fail_above: float | None) -> int:
         remarks = [*run.choices, *run.remarks_on_status()]
         _say(f"{name}: {run.place}", *(f"  {remark}" for remark in remarks))
     comparison.print(fail_above)
+    if not method and runs["after"].summary.method in ("validate", "test", "predict"):
+        _say("These are no training runs. To compare the fits, pass --method fit.")
     return int(fail_above is not None and comparison.is_slower_by(fail_above))
 
 
-def _open(location: str, method: str | None = None) -> SavedRun:
-    return open_run(location, lambda files: _with_bar(files, "Reading ranks"), method)
+def _open(location: str, method: Method | None = None, prefers: Method | None = None) -> SavedRun:
+    run = open_run(location, lambda files: _with_bar(files, "Reading ranks"), method or prefers)
+    if method not in (None, run.summary.method):
+        raise CommandError(f"{location}: there is no {method} run, but a {run.summary.method} run")
+    return run
 
 
 def _with_bar(items: Sequence[T], activity: str) -> Iterable[T]:

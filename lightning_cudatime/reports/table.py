@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterable, Iterator
 
 from rich.bar import Bar
@@ -23,7 +24,11 @@ _LEAST_SHARE = 0.01
 def print_summary(summary: Summary, path: str | None = None) -> None:
     sheet = _SummarySheet()
     sheet.add_summary(summary)
-    sheet.print(*_pointer(path))
+    if path and summary.status == "interrupted" and summary.world_size > 1:
+        # Only the ranks' own files have their last epoch.
+        sheet.print(f"For all ranks' figures: lightning-cudatime report {shlex.quote(path)}")
+    else:
+        sheet.print(*_pointer(path))
 
 
 def print_news(findings: Iterable[Finding], path: str | None = None) -> None:

@@ -65,6 +65,7 @@ def _standstill(ranks: Sequence[Totals]) -> Iterator[str]:
     if places:
         where = listed(f"{rank_list(its_ranks)} {place}" for place, its_ranks in places.items())
         yield (
-            f"At the last save, no iteration had ended for {duration(min(lengths))}, with the host "
-            f"of {where}. That time is in `other`, and the findings are of the iterations before."
+            f"The job may have hung. At the last save, no iteration had ended for "
+            f"{duration(min(lengths))}, with the host of {where}. That time is in `other`, and the "
+            "findings are of the iterations before."
         )

@@ -7,6 +7,7 @@ from pathlib import Path
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
+from lightning_cudatime.failures import warn
 from lightning_cudatime.storage import names
 from lightning_cudatime.storage.summary_file import as_json
 from lightning_cudatime.summary import Summary
@@ -27,7 +28,12 @@ class RunFolder:
             earlier = map(names.earlier_summary, count(1))
             free = next(name for name in earlier if not self._files.exists(self._path(name)))
             # A copy, so that there is a summary.json at each moment, and also if the disk fills.
-            self.replace(free, self._files.cat_file(self._path(names.SUMMARY)))
+            self.replace(free, data := self._files.cat_file(self._path(names.SUMMARY)))
+            if b'"sees_all_waits"' not in data:
+                warn(
+                    f"{self.summary_path} was not the timer's, and is now called {free}. Give "
+                    "the timer a dirpath of its own."
+                )
         self._has_own_summary = True
         self.replace(names.SUMMARY, as_json(summary).encode())
 

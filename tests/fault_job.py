@@ -84,6 +84,13 @@ def refuse(*_, **__):
     raise OSError("planted")
 
 
+def faults_on_the_host():
+    for function in NEAR_A_MEETING:
+        yield function.__qualname__, faults.raising_once(function.__code__), under_a_trainer
+    for owner, name in ((LocalFileSystem, "pipe_file"), (MemoryLogger, "log_metrics")):
+        yield name, patch.object(owner, name, refuse), partial(under_a_trainer, dirpath="run")
+
+
 def verdicts(world):
     torch.distributed.init_process_group("gloo")
     shared_model()
@@ -102,15 +109,9 @@ def verdicts(world):
             yield weights == untimed[job] and is_told, (job.__name__, call, code, told)
 
         world.driver.sim_reset()
-        for function in NEAR_A_MEETING:
-            with faults.raising_once(function.__code__ if is_hit else None):
-                weights, told = outcome_of(under_a_trainer)
-            is_told = ["planted" in message for message in told] == [True] * is_hit
-            yield weights == untimed[under_a_trainer] and is_told, (function.__qualname__, told)
-
-        for owner, name in ((LocalFileSystem, "pipe_file"), (MemoryLogger, "log_metrics")):
-            with patch.object(owner, name, refuse) if is_hit else nullcontext():
-                weights, told = outcome_of(partial(under_a_trainer, dirpath="run"))
+        for name, fault, job in faults_on_the_host():
+            with fault if is_hit else nullcontext():
+                weights, told = outcome_of(job)
             is_told = ["planted" in message for message in told] == [True] * is_hit
             yield weights == untimed[under_a_trainer] and is_told, (name, told)
 

@@ -12,6 +12,9 @@ from lightning_cudatime.storage import names
 from lightning_cudatime.storage.summary_file import as_json
 from lightning_cudatime.summary import Summary
 
+# Tells our summaries from other programs' without parsing them, which is slow with many ranks.
+_OUR_FIELD = b'"sees_all_waits"'
+
 
 class RunFolder:
     def __init__(self, dirpath: str) -> None:
@@ -29,7 +32,7 @@ class RunFolder:
             free = next(name for name in earlier if not self._files.exists(self._path(name)))
             # A copy, so that there is a summary.json at each moment, and also if the disk fills.
             self.replace(free, data := self._files.cat_file(self._path(names.SUMMARY)))
-            if b'"sees_all_waits"' not in data:
+            if _OUR_FIELD not in data:
                 warn(
                     f"{self.summary_path} was not the timer's, and is now called {free}. Give "
                     "the timer a dirpath of its own."

@@ -1,5 +1,6 @@
 """Each error of the driver at each of the core's calls, faults in the timer, and lost names."""
 
+import gc
 import re
 import sys
 import threading
@@ -42,6 +43,8 @@ def _profiling(hear_call):
         if event == "call" and frame.f_code.co_filename.startswith(str(PACKAGE)):
             hear_call(frame.f_code)
 
+    # Closing an earlier run's generator is a call too, and Python ignores what that raises.
+    gc.disable()
     threading.setprofile(profile)
     sys.setprofile(profile)
     try:
@@ -49,6 +52,7 @@ def _profiling(hear_call):
     finally:
         sys.setprofile(None)
         threading.setprofile(None)
+        gc.enable()
 
 
 def functions_in(job):

@@ -15,6 +15,7 @@ import faults
 import loops
 from jobs import Loader, Model, make_trainer, timer_warnings
 from lightning_cudatime import CudaIterationTimer, LoopTimer, region
+from lightning_cudatime.engine import live
 from lightning_cudatime.marks import clocks, regions
 from torchrun import torchrun
 
@@ -23,7 +24,6 @@ OUTSIDE_THE_FUSES = ("callback.py", "timer.py", "options.py", "failures.py", "ta
 OUTSIDE_THE_FUSES += ("starting.py", "timed_loader.py")
 PASS_CALLS_ON = {
     "regions.py": {"region", "__init__", "__enter__", "__exit__"},
-    "host_calls.py": {"hear_collector"},
     "loop_run.py": {
         "_is_timing_here",
         "start_pass",
@@ -135,6 +135,17 @@ def test_exception_in_each_function(cuda, no_run_is_left, job, folders):
         if weights != expected or causes != [True] * (not pending):
             wrong[name] = told if weights else "took the run down"
     assert not wrong, pformat(wrong)
+
+
+def test_a_planted_exception_is_not_spent_on_garbage():
+    gc.collect()
+    cycle = [live._times(20, early_by=0)]
+    cycle.append(cycle)
+    next(cycle[0])
+    with faults.raising_once(live._times.__code__) as pending:
+        del cycle
+        _enough_for_a_collection = [[] for _ in range(100_000)]
+    assert pending
 
 
 def test_on_one_rank_and_on_all(driver_library):

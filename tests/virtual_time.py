@@ -1,13 +1,14 @@
 """Time that passes only when a test says so, in milliseconds. Results are therefore exact."""
 
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 
 import simulated_driver
 from lightning_cudatime import _core
-from lightning_cudatime.marks import clocks, instruments
+from lightning_cudatime.marks import clocks, cores, instruments
 from lightning_cudatime.probes import of_torch
 
 FLAT_PHASES = [0] * 6  # The whole iteration, and five phases directly under it
@@ -57,6 +58,8 @@ class HostWorld:
         core = SimpleNamespace(**vars(_core))
         core.Recorder = partial(_core.Recorder, now=self.now)
         monkeypatch.setattr(clocks, "_core", core)
+        # On a busy machine, the real wait for a core would excuse a planted straggler.
+        monkeypatch.setattr(cores, "_THREADS", Path("threads"))
         return self
 
 

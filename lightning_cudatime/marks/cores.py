@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from lightning_cudatime.thresholds import RECENT_SECONDS
 
+_THREADS = Path("/proc/self/task")
 _CGROUP = Path("/sys/fs/cgroup")
 # A container's quota and its period, under cgroup v2 and v1.
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
@@ -40,7 +41,7 @@ class CoreWait:
     """The share of the time in which the creating thread could have run, but had no core."""
 
     def __init__(self) -> None:
-        self._file = Path(f"/proc/self/task/{get_native_id()}/schedstat")
+        self._file = _THREADS / str(get_native_id()) / "schedstat"
         self._first = self._read()
         self._recent = deque([self._first], maxlen=2)
 

@@ -60,7 +60,7 @@ class _Rank:
             _core.HostClock(), 4096, phases.PARENTS, lambda: self._now, clocks._RULES
         )
         place = Place(rank, plan.ranks, torch.device("cpu"), FuseBox(rank))
-        timebase = clocks.Timebase(recorder, is_cuda=False)
+        timebase = clocks.Timebase(recorder)
         instruments = Instruments(place, timebase, _OPTIONS, None, place.fuses.fuse("timing"))
         self._calls, self._work = instruments.host_calls, instruments.work
         columns = instruments.regions.column_names

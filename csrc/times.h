@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <limits>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -18,6 +19,9 @@ struct Interval {
 
   Nanos length() const { return end - start; }
 };
+
+// A stage and, where it has several, the index of a loader.
+using SeriesKey = std::pair<std::string, std::optional<int>>;
 
 // Python names the columns; the core only numbers them: the whole iteration, phases, then regions.
 using Column = std::size_t;

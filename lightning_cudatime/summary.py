@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Final, Literal, NamedTuple
 
 FORMAT: Final = 1
@@ -25,6 +25,8 @@ PayerKind = Literal[
     "wait",
 ]
 
+USERS_CODE: Final[tuple[PayerKind, ...]] = ("callback", "module")
+
 FindingKind = Literal[
     "input_bound",
     "transfer_bound",
@@ -37,8 +39,15 @@ FindingKind = Literal[
     "straggler",
     "imbalance",
     "communication_bound",
+    "throttled",
     "compute_bound",
 ]
+
+# Why a card runs below its highest clock. The power cap alone is normal.
+ClockLimit = Literal["heat", "power_brake", "hardware_slowdown", "power_cap"]
+THROTTLES: Final[tuple[ClockLimit, ...]] = ("heat", "power_brake", "hardware_slowdown")
+
+NOT_RECORDED: Final = "the release that wrote this run did not read it"
 
 
 class Payer(NamedTuple):
@@ -146,6 +155,8 @@ class StageSummary:
     input: Input
     throughput: Throughput
     steady_throughput: Throughput
+    gpu_busy: float | None = None  # The share of the steady iterations in which kernels ran
+    gpu_busy_reason: str | None = NOT_RECORDED  # Why that is None
 
 
 @dataclass(frozen=True)
@@ -183,6 +194,18 @@ class Stall:
 
 
 @dataclass(frozen=True)
+class GpuUse:
+    """What NVML read in some iterations. Clocks are in MHz, and leave out an idle card."""
+
+    kernel_time: float | None  # An iteration, with NCCL's kernels and without copies
+    noise: float | None  # How far that may be off
+    clock: float | None
+    clock_limits: dict[str, float]  # The share of the time under each ClockLimit
+    throttled: float  # The share under any but the power cap
+    throttled_clock: float | None  # In that share
+
+
+@dataclass(frozen=True)
 class Window:
     """A stretch of one rank's steady iterations."""
 
@@ -192,6 +215,8 @@ class Window:
     has_bursts: bool
     stocked: float | None  # The share of the fetches after which each worker had a batch ready
     core_wait: float | None  # The share of the time in which the loop waited for a free core
+    awaits_pinning: float | None = None  # As `stocked`, but the batches were not yet pinned
+    gpu: GpuUse | None = None
 
 
 @dataclass(frozen=True)
@@ -204,6 +229,14 @@ class RankStage:
     host_clock: dict[str, float]
     steady: Window | None
     recent: Window | None
+    gpu_busy: float | None = None
+    gpu_busy_reason: str | None = NOT_RECORDED
+
+
+@dataclass(frozen=True)
+class Card:
+    max_clock: int | None  # In MHz
+    link_rate: float | None  # The bytes a second that its PCIe link should copy from pinned memory
 
 
 @dataclass(frozen=True)
@@ -213,6 +246,16 @@ class RankRow:
     device: str
     cores: float
     stages: dict[str, RankStage]
+    card: Card | None = None
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """What makes a training step wait for the GPU, as far as a Trainer tells. None is unknown."""
+
+    bar_keys: list[str] = field(default_factory=list)  # Logged in each step with prog_bar=True
+    scaler_syncs: bool | None = None
+    optimizer_is_batched: bool | None = None  # By foreach or fused
 
 
 @dataclass(frozen=True)
@@ -224,7 +267,7 @@ class Finding:
     cost: float  # In the whole run. The findings' costs do not overlap.
     share: float
     counted_in: FindingKind | None  # The finding that has this one's time in its cost
-    predicted_iter_time: float | None  # With this cause alone removed
+    predicted_iter_time: float | None  # After the change that the message advises
     message: str
     evidence: dict[str, Any]
 
@@ -253,6 +296,8 @@ class Summary:
     validation_schedule: dict[str, int | float | str | None]
     notes: list[str]
     findings: list[Finding]
+    backend: str | None = None  # Of torch.distributed, by device type, as in "cuda:nccl"
+    step_settings: StepSettings = field(default_factory=StepSettings)
 
     def to_dict(self) -> dict[str, Any]:
         """The document that `summary.json` holds."""

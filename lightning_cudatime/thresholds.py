@@ -57,16 +57,50 @@ COLLAPSED_PART: Final = 0.25
 # Backward launches like forward, and hardly ever synchronises. If the host is through it in this
 # part of the GPU's time, forward should have built a lead as well.
 QUICK_LAUNCH_PART: Final = 0.5
-# Forward has about half of backward's work. A longer one may as well be slow on the host.
-USUAL_FORWARD_PER_BACKWARD: Final = 1.25
 # The GPU has caught up with the host if the lead is under this part of the work, and shorter than
 # a full launch queue of the smallest kernels: about 1,000 at 2 us.
 CAUGHT_UP_PART: Final = 0.1
 FULL_QUEUE: Final = 2e-3
+# Of kernels that each update one parameter, and so take up to 5 us.
+LONGEST_FULL_QUEUE: Final = 5e-3
+# A hook that launches any kernels takes the host this long.
+LEAST_LAUNCHING: Final = 1e-4
 # Forward has no more kernels than backward. Time beyond this multiple of it is not launches.
 MOST_FORWARD_PER_BACKWARD: Final = 2.0
+# DDP copies each gradient or buffer back in one launch, where its pass had three or more for it.
+MOST_COPYING_PER_PASS: Final = 0.35
 # A host that is ahead and yet takes this part of the GPU's time is held back by the full queue.
 HELD_BACK_PART: Final = 0.95
+
+# The card's own readings
+
+# Fewer of NVML's samples, or samples of fewer iterations, may all be of one phase.
+LEAST_SAMPLES: Final = 5
+LEAST_SAMPLED_ITERATIONS: Final = 3
+# Another process spoils the readings if it is on the card for this part of them.
+SHARED_PART: Final = 0.05
+# Samples follow one another without a gap, so their errors partly cancel.
+SAMPLE_STANDARD_ERRORS: Final = 2.5
+# Even a saturated card idles between its kernels, for up to this share of an iteration.
+USUAL_GAPS: Final = 0.03
+# A phase is known to be all work only if the readings' noise is under this part of it.
+MOST_NOISE_PART: Final = 0.2
+# The smallest kernels take about a quarter of their launch. A hook that keeps the GPU busy for more
+# of its time than this has larger ones, and waits for them.
+MOST_BUSY_IN_LAUNCHES: Final = 0.6
+# A card is throttled if it says so in this part of the readings.
+THROTTLED_PART: Final = 0.25
+# Cards of one model differ by a tenth at most. One that works at its power cap can be a third
+# slower than peers that only wait for it.
+FAR_BELOW_PEERS: Final = 0.8
+FAR_BELOW_UNCAPPED_PEERS: Final = 0.65
+
+# Copies
+
+# Bytes. A smaller copy from pageable memory does not make the host wait.
+LEAST_BLOCKING_COPY: Final = 64 * 1024
+# Bytes a second from pinned memory where NVML does not tell the link: that of PCIe 4.0 x16.
+USUAL_LINK_RATE: Final = 25e9
 
 # Ranks
 

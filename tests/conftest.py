@@ -1,13 +1,13 @@
 import pytest
 
-import simulated_driver
+import simulator.driver
 from jobs import timer_warnings
-from virtual_time import CudaWorld, HostWorld
+from simulator.virtual_time import CudaWorld, HostWorld
 
 
 @pytest.fixture(scope="session")
 def driver_library(tmp_path_factory):
-    return simulated_driver.build(tmp_path_factory.mktemp("driver"))
+    return simulator.driver.build(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture

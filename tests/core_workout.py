@@ -8,7 +8,7 @@ import sys
 import threading
 from pathlib import Path
 
-import simulated_driver
+import simulator.driver
 from lightning_cudatime import _core
 from lightning_cudatime.phases import LOADER_START, NAMES, PARENTS
 
@@ -34,10 +34,12 @@ def save(recorder):
     read_all([recorder.take_periods(), recorder.outside_calls(), recorder.opening(SERIES)])
     read_all([recorder.digest(SERIES, 2), recorder.recent_digest(SERIES, 2)])
     read_all([recorder.steady_blocks(SERIES, 2), recorder.trail("train", 1000)])
+    end = recorder.known_until()
+    read_all([recorder.passage_during(end - back, end, 0) for back in (10**6, 10**8, 10**12)])
 
 
 def play(library, seed, iterations):
-    chance, driver = random.Random(seed), simulated_driver.load(library)
+    chance, driver = random.Random(seed), simulator.driver.load(library)
     driver.sim_fail(DRIVER_CALLS[seed % 5].encode(), chance.randrange(900), chance.choice([2, 700]))
     clock = _core.CudaClock(0, lambda: 0, library) if seed % 6 else _core.HostClock()
     rules = _core.HistoryRules(LOADER_START, 2, 10**6, 10**8, 10)
@@ -75,7 +77,7 @@ def play(library, seed, iterations):
             ):
                 chance.choice([recorder.enter_region, recorder.leave_region])(len(NAMES) + step % 3)
                 driver.sim_pass(chance.choice([0, 10**5, 10**5, 10**8 * (step % 40 == 9)]))
-                driver.sim_launch(0, None, chance.randrange(10**6))
+                driver.sim_enqueue(0, None, 0, chance.randrange(10**6))
         recorder.set_step(step)
         recorder.end_row(step)
         with contextlib.suppress(_core.ClockError):

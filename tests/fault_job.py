@@ -25,7 +25,7 @@ from lightning_cudatime.marks import clocks
 from lightning_cudatime.marks.instruments import Instruments
 from lightning_cudatime.ranks import meeting
 from rank_scenarios import RANK, ddp_trainer
-from virtual_time import CudaWorld
+from simulator.virtual_time import CudaWorld
 
 BATCHES = [torch.full((2, 4), RANK + 1.0)] * 2
 

@@ -16,7 +16,8 @@ AMONG_RANKS = ["_broadcast_sigterm_tensor", "_get_default_store", "_results", "_
 PACKAGE = Path(lightning_cudatime.__file__).parent
 _DECLARATIONS = (Path(__file__).parents[1] / "csrc/clocks/driver.h").read_text()
 
-CALLS = re.findall(r'\{library, "(\w+)"', _DECLARATIONS)
+# Those that timing needs
+CALLS = re.findall(r'\{library, "(\w+)"', _DECLARATIONS.partition("struct CardNames")[0])
 STICKY = [700, 702, 710, *range(714, 720)]
 CODES = [1, 2, 3, 4, 34, 100, 201, 400, 600, 709, 803, 804, *STICKY, *range(900, 908)]
 

@@ -11,7 +11,7 @@ from pytorch_lightning.loggers import Logger
 from lightning_cudatime import CudaIterationTimer, Summary
 from lightning_cudatime.storage import documents
 from lightning_cudatime.storage.summary_file import checked
-from virtual_time import gpu, host, sync
+from simulator.virtual_time import gpu, host, sync
 
 
 def ms(milliseconds):

@@ -15,7 +15,7 @@ from lightning_cudatime import CudaIterationTimer
 from lightning_cudatime.engine import live
 from lightning_cudatime.ranks import mailbox
 from rank_scenarios import RANK, ddp_trainer, play_all
-from virtual_time import gpu
+from simulator.virtual_time import gpu
 from wait_scenarios import Network, in_lockstep
 
 SCENARIOS = {}

@@ -69,8 +69,9 @@ def play(template, size, extra, steps=120, exchange=lambda step: 0, workers=0, c
     for number, rank in enumerate(ranks):
         rank.recorder.end()
         rank.recorder.poll()
+        core_wait = (core_waits or {}).get(number)
         steady, recent = (
-            digest and window_of([digest], PAYERS, workers, None, (core_waits or {}).get(number))
+            digest and replace(window_of([digest], PAYERS, workers), core_wait=core_wait)
             for digest in (rank.recorder.digest(SERIES, 0), rank.recorder.recent_digest(SERIES, 0))
         )
         stage = replace(row.stages["train"], iterations=steps, steady=steady, recent=recent)

@@ -3,7 +3,7 @@
 import torch
 
 from jobs import slow_backward
-from virtual_time import gpu
+from simulator.virtual_time import gpu
 
 
 def step(timer, model, optimizer, batch, forward_ms=10):

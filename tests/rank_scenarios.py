@@ -21,7 +21,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint, RichProgressBar, TQDMPr
 from jobs import Loader, MemoryLogger, Model, Stream, hooks, make_trainer, timer_warnings
 from lightning_cudatime import CudaIterationTimer, region
 from lightning_cudatime.marks.instruments import Instruments
-from virtual_time import CudaWorld, gpu, host
+from simulator.virtual_time import CudaWorld, gpu, host
 
 RANK = int(os.environ.get("RANK", "0"))
 SCENARIOS = {}

@@ -69,3 +69,15 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "it never came to pass"
         time.sleep(0.02)
+
+
+def assert_holds(loaded, stored):
+    """A later release may add fields."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(loaded[key], value)
+    elif isinstance(stored, list):
+        for pair in zip(loaded, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert loaded == stored

@@ -19,7 +19,7 @@ from lightning_cudatime.reports.page import render_page
 from lightning_cudatime.reports.table import print_summary
 from lightning_cudatime.storage.saved_run import open_run
 from lightning_cudatime.words import rank_list
-from saved_runs import FORMAT_1, command, complaint, rank_file, saved
+from saved_runs import FORMAT_1, assert_holds, command, complaint, rank_file, saved
 
 FINISHED = FORMAT_1 / "finished"
 
@@ -80,7 +80,7 @@ def test_killed_run_keeps_the_rows_of_ranks_without_a_file():
     rank_file("run", 1).unlink()
     stored, run = json.loads(Path("run/summary.json").read_text()), load("run")
     assert run.stages["train"].iterations == 38
-    assert run.to_dict()["ranks"][1] == stored["ranks"][1]
+    assert_holds(run.to_dict()["ranks"][1], stored["ranks"][1])
     assert (run.findings[0].kind, run.findings[0].rank) == ("straggler", 1)
 
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from jobs import Loader, Model, hooks, ms
 from lightning_cudatime.statistics.noise import noise_of
 from saved_runs import FORMAT_1, command, complaint, saved
-from virtual_time import gpu
+from simulator.virtual_time import gpu
 
 
 def verdict(before, after, limit="10%"):

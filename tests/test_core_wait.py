@@ -9,7 +9,7 @@ import pytest
 from jobs import Loader, Model, hooks, summarize
 from lightning_cudatime.marks import cores
 from lightning_cudatime.thresholds import RECENT_SECONDS
-from virtual_time import host
+from simulator.virtual_time import host
 
 
 @pytest.fixture

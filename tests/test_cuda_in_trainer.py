@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from jobs import Loader, Model, fit, hooks, make_trainer, ms
 from lightning_cudatime import CudaIterationTimer
-from virtual_time import CudaWorld
+from simulator.virtual_time import CudaWorld
 
 
 def test_nothing_waits_inside_a_loop(cuda):
@@ -33,6 +33,7 @@ def test_short_iterations_share_a_look_at_the_device_and_none_is_lost(cuda):
 
 
 def test_host_thousands_of_events_ahead(cuda):
+    cuda.driver.sim_set_queue_depth(10**6)
     logged = fit(Model(100), Loader(1500)).last
     assert logged["train/dropped"] > 0
     assert logged["train/iterations"] > 1000

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from simulated_driver import COMPILE
+from simulator.driver import COMPILE
 
 CSRC = Path(__file__).parents[1] / "csrc"
 INCLUDE = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda")) / "include"
@@ -30,6 +30,8 @@ template <> struct Ours<CUstream> { using type = Stream; };
 template <> struct Ours<CUevent> { using type = Event; };
 template <class R, class... A>
 auto ours(R (*)(A...)) -> typename Ours<R>::type (*)(typename Ours<A>::type...);
+
+struct All : Driver, CardNames {};
 
 #define TEXT(name) #name
 #define EXPANDED(name) std::string_view(TEXT(name))
@@ -54,7 +56,7 @@ def test_declarations_match_cuda_h():
         symbols = re.findall(r"\w+", quoted)
         function = symbols[0].removesuffix("_v2")
         checks += [
-            f"std::is_same_v<decltype(ours(&{function})), decltype(Driver::{member})::Pointer>",
+            f"std::is_same_v<decltype(ours(&{function})), decltype(All::{member})::Pointer>",
             " || ".join(f'EXPANDED({function}) == "{symbol}"' for symbol in symbols),
         ]
     source = PRELUDE + "".join(f"static_assert({check});\n" for check in checks)

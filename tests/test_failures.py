@@ -10,14 +10,14 @@ import torch
 from pytorch_lightning.callbacks import EarlyStopping
 from pytorch_lightning.profilers import PassThroughProfiler
 
-import simulated_driver
+import simulator.driver
 from jobs import Loader, MemoryLogger, Model, fit, hooks, make_trainer, ms, timer_warnings
 from lightning_cudatime import CudaIterationTimer, _core, load
 from lightning_cudatime.engine import own_figures, reporting
 from lightning_cudatime.marks import clocks, instruments
 from lightning_cudatime.probes import of_torch, trainer_taps
 from lightning_cudatime.reports import table
-from virtual_time import host
+from simulator.virtual_time import host
 
 
 def trained(*callbacks, **arguments):
@@ -49,7 +49,7 @@ def test_missing_driver(cuda):
 
 
 def test_old_driver(cuda, tmp_path):
-    cuda.library = simulated_driver.build(tmp_path, cuda_version=10020)
+    cuda.library = simulator.driver.build(tmp_path, cuda_version=10020)
     assert_no_time_was_shown(survives("too old: it lacks cuDevicePrimaryCtxRelease_v2"))
 
 

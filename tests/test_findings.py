@@ -19,7 +19,7 @@ from jobs import Loader, MemoryLogger, Model, hooks, make_trainer, ms, slow_back
 from lightning_cudatime import CudaIterationTimer
 from lightning_cudatime.diagnosis import diagnose
 from lightning_cudatime.marks import cores
-from virtual_time import gpu, host, sync
+from simulator.virtual_time import gpu, host, sync
 
 
 @dataclass(frozen=True)
@@ -143,12 +143,12 @@ def test_cause_is_named_and_its_fix_predicted(either_clock, plan, fix, kind, pha
     ],
 )
 def test_what_the_gpu_hides_and_a_sync_that_costs_nothing_are_no_finding(cuda, plan):
-    assert "The run is healthy" in only(plan.run(), "compute_bound").message
+    assert "The run is healthy" in only(replace(plan, steps=100).run(), "compute_bound").message
 
 
 @pytest.mark.parametrize("syncs_in", [None, "forward", "optimizer"])
 def test_headroom_is_just_what_the_loader_may_add(cuda, syncs_in):
-    plan = Plan(fetch=2, syncs_in=syncs_in)
+    plan = Plan(fetch=2, syncs_in=syncs_in, steps=100)
     before = plan.run()
     headroom = 1000 * only(before, "compute_bound").evidence["fetch_headroom"]
     assert headroom > 1
@@ -162,14 +162,14 @@ def test_headroom_is_just_what_the_loader_may_add(cuda, syncs_in):
     [
         ("callback", "other_time", "in Reads (other_time)"),
         ("hook", "optimizer_time", "in Norms (optimizer_time)"),
-        ("optimizer", "optimizer_time", "bf16-mixed"),
+        ("optimizer", "optimizer_time", "a gradient norm"),
         ("forward", "forward_time", ".item()"),
     ],
 )
 def test_sync_and_the_loader_that_it_exposes_are_both_given_and_counted_once(
     cuda, place, phase, says
 ):
-    plan = Plan(fetch=44, syncs_in=place)
+    plan = Plan(fetch=44, syncs_in=place, steps=100)
     summary = plan.run()
     first, second = summary.findings
     assert (first.kind, first.phase, first.counted_in) == ("host_sync", phase, None)
@@ -178,7 +178,7 @@ def test_sync_and_the_loader_that_it_exposes_are_both_given_and_counted_once(
     for finding, fix in ((first, {"syncs_in": None}), (second, {"fetch": 0})):
         after = usual_iteration(replace(plan, **fix).run())
         assert finding.predicted_iter_time == pytest.approx(after, rel=0.02)
-    assert first.cost == pytest.approx(19 * (usual_iteration(summary) - 0.050), rel=0.05)
+    assert first.cost == pytest.approx(99 * (usual_iteration(summary) - 0.050), rel=0.05)
 
 
 def test_two_host_costs_of_which_the_gpu_could_hide_either(cuda):
@@ -260,21 +260,28 @@ def test_long_forward_without_a_lead_may_sync_or_be_slow_on_the_host(cuda, syncs
             sync() if syncs else host(75)
             return slow_backward(self.layer(batch).sum(), lambda: gpu(30))
 
+    measured = summarize(Unclear(), Loader(150, 40))
+    assert ("host_sync" in kinds(measured), "launch_bound" in kinds(measured)) == (syncs, not syncs)
+
+    cuda.nvml.is_mig = True
     finding = only(summarize(Unclear(), Loader(20, 10)), "compute_bound")
     assert ("healthy" in finding.message, finding.evidence["fetch_headroom"]) == (False, None)
     assert "no head start in forward_time" in finding.message
     assert only(summarize(Unclear(), Loader(20, 60)), "input_bound").predicted_iter_time is None
 
 
-def test_evaluation_step_without_a_lead_is_not_called_healthy(cuda):
-    for waits in (False, True):
-        finding = only(summarize(Model(waits=waits), Loader(20), method="test"), "compute_bound")
-        assert ("healthy" in finding.message) != waits
+@pytest.mark.parametrize("steps", [20, 800])
+def test_evaluation_step_without_a_lead_is_healthy_only_if_measured_busy(cuda, steps):
+    message = only(
+        summarize(Model(waits=True), Loader(steps), method="test"), "compute_bound"
+    ).message
+    assert ("healthy" in message, "no head start" in message) == (steps > 20, steps == 20)
 
 
 def test_gpu_that_waits_for_launches(cuda):
-    finding = only(Plan(launch_share=2, scale=0.1).run(), "launch_bound")
-    assert (finding.predicted_iter_time, finding.cost) == (None, ms(19 * 10))
+    finding = only(Plan(launch_share=2, scale=0.1, steps=400).run(), "launch_bound")
+    assert finding.predicted_iter_time == pytest.approx(0.005, rel=0.01)
+    assert finding.cost == pytest.approx(399 * 0.005, rel=0.01)
     assert all(word in finding.message for word in ("larger batches", "compile", "CUDA graphs"))
 
 

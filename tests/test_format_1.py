@@ -10,19 +10,7 @@ import pytest
 
 from jobs import ms
 from lightning_cudatime import load
-from saved_runs import FORMAT_1, command
-
-
-def assert_holds(loaded, stored):
-    """A later release may add fields."""
-    if isinstance(stored, dict):
-        for key, value in stored.items():
-            assert_holds(loaded[key], value)
-    elif isinstance(stored, list):
-        for pair in zip(loaded, stored, strict=True):
-            assert_holds(*pair)
-    else:
-        assert loaded == stored
+from saved_runs import FORMAT_1, assert_holds, command
 
 
 def test_summary_opens_whole():

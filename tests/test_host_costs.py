@@ -8,7 +8,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint, TQDMProgressBar
 
 from jobs import Loader, MemoryLogger, Model, fit, hooks, ms, summarize
 from lightning_cudatime import CudaIterationTimer
-from virtual_time import host
+from simulator.virtual_time import host
 
 
 def costly(costs):

@@ -14,8 +14,8 @@ from lightning_cudatime.engine import live
 from lightning_cudatime.failures import FuseBox
 from lightning_cudatime.marks.instruments import Place
 from live_scenarios import finish_errands
+from simulator.virtual_time import host
 from torchrun import outcomes_of
-from virtual_time import host
 
 pytestmark = pytest.mark.xdist_group("live")
 

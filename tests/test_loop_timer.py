@@ -20,7 +20,7 @@ from lightning_cudatime import CudaIterationTimer, LoopTimer, load, region
 from lightning_cudatime.reports.style import parts_of
 from lightning_cudatime.timer import _device_of
 from saved_runs import command
-from virtual_time import gpu, host, sync
+from simulator.virtual_time import gpu, host, sync
 
 
 @pytest.fixture
@@ -59,6 +59,7 @@ def test_same_figures_as_under_a_trainer(cpu, model):
 
 
 def test_gpu_hides_the_loader_and_is_not_waited_for(cuda, model):
+    cuda.driver.sim_set_queue_depth(10**6)
     with LoopTimer(model) as timer:
         for batch in timer.wrap(Loader(100, fetch_ms=6)):
             loops.step(timer, model, loops.sgd(model), batch)
@@ -284,7 +285,7 @@ def test_blocks_break_no_graph(timer, model):
         (40, 0, 0, "input_bound", "num_workers="),
         (0, 40, 0, "overhead_bound", "The code outside the phase blocks takes"),
         (0, 0, 40, "evaluation_bound", "Validate on fewer batches"),
-        (0, 0, 0, "compute_bound", "The run is healthy"),
+        (0, 0, 0, "compute_bound", "no other cost is large enough"),
     ],
 )
 def test_findings_speak_of_no_trainer(cpu, model, fetch_ms, extra_ms, validations, kind, says):

@@ -15,7 +15,7 @@ from jobs import Loader, Model, hooks
 from lightning_cudatime import load, region
 from lightning_cudatime.storage.run_folder import RunFolder
 from saved_runs import FORMAT_1, command, saved
-from virtual_time import gpu, host
+from simulator.virtual_time import gpu, host
 
 CHROMIUM = shutil.which("chromium")
 

@@ -8,7 +8,7 @@ import torch
 
 from jobs import Loader, Model, Stream, fit, hooks, make_trainer, ms
 from lightning_cudatime import CudaIterationTimer
-from virtual_time import gpu, host, sync
+from simulator.virtual_time import gpu, host, sync
 
 either_order = pytest.mark.parametrize("order", [1, -1], ids=["timer first", "timer last"])
 

@@ -12,7 +12,7 @@ from lightning_cudatime import _core
 from lightning_cudatime.phases import COMPUTE, DATA, ITERATION, NAMES, OTHER, PARENTS, SYNC
 from lightning_cudatime.ranks.meeting import pack, unpack
 from lightning_cudatime.statistics.tally import Tally
-from virtual_time import CudaWorld
+from simulator.virtual_time import CudaWorld
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
 

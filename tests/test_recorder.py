@@ -2,15 +2,16 @@
 
 import gc
 import os
+import random
 import threading
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-import simulated_driver
+import simulator.driver
 from lightning_cudatime import _core
-from virtual_time import FLAT_PHASES, CudaWorld
+from simulator.virtual_time import FLAT_PHASES, CudaWorld
 
 SERIES = ("train", None)
 WHOLE, FIRST, SECOND = range(3)
@@ -44,7 +45,7 @@ def sums(statistics):
 
 @pytest.mark.parametrize("cuda_version", [11000, 13000])
 def test_each_phase_has_a_length_on_both_clocks(tmp_path, cuda_version):
-    world = CudaWorld(simulated_driver.build(tmp_path, cuda_version))
+    world = CudaWorld(simulator.driver.build(tmp_path, cuda_version))
     recorder = world.recorder()
     for _ in range(2):
         iterate(world, recorder, gpu_ms=10, host_ms=3)
@@ -133,6 +134,24 @@ def test_tie_that_queues_behind_training_is_neither_awaited_nor_believed(world):
         recorder.poll()
     assert world.now() == 2000 * MS
     assert leads(recorder)[SECOND] == pytest.approx(300 * MS, abs=MS)
+
+
+@pytest.mark.parametrize("ppm", [13, -13])
+def test_without_a_sound_tie_the_polls_hold_the_drift(world, ppm):
+    world.driver.sim_use_one_queue()
+    world.driver.sim_set_drift(ppm)
+    recorder, chance = world.recorder(), random.Random(0)
+    iterate(world, recorder, gpu_ms=50)
+    for step in range(15_000):  # Ten minutes, over which the clocks part by 8 ms.
+        recorder.begin(FIRST)
+        recorder.count(SERIES)
+        world.gpu(40)
+        world.host(early := chance.uniform(0, 40))
+        if step % 75 == 0:  # As the thread that saves does
+            recorder.poll()
+        world.host(40 - early)
+        recorder.poll()
+    assert leads(recorder)[FIRST] == pytest.approx(50 * MS, abs=2 * MS)
 
 
 def test_marks_follow_the_current_stream_and_no_phase_is_negative(world):

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from jobs import Loader, Model, fit, hooks, make_trainer, ms, slow_backward, timer_warnings
 from lightning_cudatime import CudaIterationTimer, region
-from virtual_time import gpu, host
+from simulator.virtual_time import gpu, host
 
 
 class Runs(Model):

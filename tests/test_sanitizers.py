@@ -9,8 +9,8 @@ from pathlib import Path
 import pybind11
 import pytest
 
-import simulated_driver
-from simulated_driver import COMPILE
+import simulator.driver
+from simulator.driver import COMPILE
 
 ROOT = Path(__file__).parents[1]
 RUNTIMES = {"address,undefined": "libasan.so", "thread": "libtsan.so"}
@@ -40,10 +40,10 @@ def build_package(sanitizers):
 @pytest.mark.parametrize("sanitizers", RUNTIMES)
 def test_workout(sanitizers):
     build_package(sanitizers)
-    driver = simulated_driver.build(Path.cwd())
+    driver = simulator.driver.build(Path.cwd())
     environment = os.environ | {
         "LD_PRELOAD": " ".join(map(library_path, (RUNTIMES[sanitizers], "libstdc++.so"))),
-        "PYTHONPATH": str(Path.cwd()),
+        "PYTHONPATH": os.pathsep.join(map(str, (Path.cwd(), ROOT / "benchmarks"))),
         "PYTHONMALLOC": "malloc",
         "ASAN_OPTIONS": "detect_leaks=0",  # Python itself does not free all at its exit.
     }

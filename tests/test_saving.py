@@ -23,8 +23,8 @@ from lightning_cudatime.engine import reporting, saving
 from lightning_cudatime.failures import FuseBox
 from lightning_cudatime.storage.run_folder import RunFolder
 from saved_runs import command, rank_file, records_in, saved, wait_until
+from simulator.virtual_time import gpu, sync
 from torchrun import job_environment
-from virtual_time import gpu, sync
 
 
 @pytest.fixture

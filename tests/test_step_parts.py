@@ -7,7 +7,7 @@ from pytorch_lightning.strategies import SingleDeviceStrategy
 
 from jobs import Loader, Model, WholeStep, fit, hooks, make_trainer, ms
 from lightning_cudatime import CudaIterationTimer
-from virtual_time import gpu
+from simulator.virtual_time import gpu
 
 pytestmark = pytest.mark.usefixtures("either_clock")
 

@@ -29,7 +29,7 @@ from jobs import (
 from lightning_cudatime import CudaIterationTimer, Summary, region
 from lightning_cudatime.engine import saving
 from lightning_cudatime.words import duration
-from virtual_time import gpu, host
+from simulator.virtual_time import gpu, host
 
 
 def read(path):
@@ -178,6 +178,7 @@ train, 40 iterations                        mean       p95 share
   Warm-up added 500.00 ms.
   Starting loaders took 800.00 ms, 0.00 ms of it in data_time.
   Steady: iter_time 40.00 ms, 50.0 samples/s.
+  gpu_busy is not known: too few readings fell within steady iterations.
 
 validation, 10 iterations                   mean       p95 share
   iter_time                              5.00 ms   5.00 ms  100% ██████████████
@@ -186,6 +187,7 @@ validation, 10 iterations                   mean       p95 share
     compute_time                         5.00 ms   5.00 ms  100% ██████████████
     other_time                           0.00 ms   0.00 ms    0%
   Steady: iter_time 5.00 ms, 400.0 samples/s.
+  gpu_busy is not known: too few readings fell within steady iterations.
 
 whole run                                  total           share
   wall                                    2.95 s            100% ██████████████

@@ -67,6 +67,7 @@ def test_steady_throughput_leaves_out_the_warm_up(either_clock):
 
 
 def test_dropped_iterations_do_not_raise_the_rate(cuda):
+    cuda.driver.sim_set_queue_depth(10**6)
     train = summarize(Model(100), Loader(1500)).stages["train"]
     assert train.dropped > 0
     assert train.throughput.samples_per_second == pytest.approx(20)

@@ -10,7 +10,7 @@ import synthetic
 from jobs import Loader, Model, WholeStep, hooks
 from lightning_cudatime import region
 from saved_runs import FORMAT_1, command, complaint, saved
-from virtual_time import gpu, host
+from simulator.virtual_time import gpu, host
 
 
 def tracks(run, *options):

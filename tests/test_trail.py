@@ -11,7 +11,7 @@ from lightning_cudatime import _core, load
 from lightning_cudatime.storage import journal
 from lightning_cudatime.storage.saved_run import open_run
 from saved_runs import rank_file
-from virtual_time import FLAT_PHASES
+from simulator.virtual_time import FLAT_PHASES
 
 REGION = len(FLAT_PHASES)
 

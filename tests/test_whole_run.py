@@ -5,7 +5,7 @@ import pytest
 from jobs import Loader, Model, Stream, hooks, ms, summarize
 from lightning_cudatime import CudaIterationTimer
 from lightning_cudatime.statistics.unsteady import count_warm_up
-from virtual_time import host
+from simulator.virtual_time import host
 
 
 def account(**milliseconds):

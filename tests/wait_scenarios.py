@@ -22,7 +22,7 @@ from jobs import Loader, MemoryLogger, Model, hooks, make_trainer, slow_backward
 from lightning_cudatime import CudaIterationTimer, LoopTimer, _core
 from lightning_cudatime.marks import clocks
 from rank_scenarios import RANK, ddp_trainer, play_all
-from virtual_time import HostWorld, gpu, host
+from simulator.virtual_time import HostWorld, gpu, host
 
 LATE_MS = 45
 PLACES = ("nowhere", "loader", "forward", "backward", "optimizer", "callback")

@@ -38,6 +38,9 @@ class Clock {
   // Empty until the device has reached the mark. `host` is what `record` was given.
   virtual std::optional<Reading> read(std::size_t slot, Nanos host) = 0;
 
+  // Says between which host times the latest calls of `read` were made.
+  virtual void date_readings(Interval) noexcept {}
+
   // Throws if something has failed that could not throw at the time, such as `close`.
   virtual void check() const {}
 

@@ -94,7 +94,8 @@ std::optional<Reading> CudaClock::read(std::size_t slot, Nanos host) {
   const InContext in_context(*driver_, context_, late_failure_);
   const InRelaxedCaptureMode relaxed(*driver_, late_failure_);
   const cuda::Event event = events_[slot];
-  if (!finished(event)) return std::nullopt;
+  next_is_pending_ = !finished(event);
+  if (next_is_pending_) return std::nullopt;
 
   // The driver answers in float32, so only the short step from the neighbour is precise.
   if (last_read_ != nullptr) last_read_at_ += elapsed(last_read_, event);
@@ -104,7 +105,22 @@ std::optional<Reading> CudaClock::read(std::size_t slot, Nanos host) {
     if (finished(tie_event_)) axis_.tie(last_read_at_ - elapsed(tie_event_, event), host);
     tied_slot_.reset();
   }
-  return Reading{last_read_at_, axis_.lead(last_read_at_, host)};
+  axis_.was_before(last_read_at_, host);
+  if (const auto at = std::exchange(seen_pending_at_, {})) axis_.was_before(last_read_at_, *at);
+  return Reading{last_read_at_, axis_.on_host(last_read_at_) - host};
+}
+
+// With one hardware queue, ties wait behind the training. These bounds then hold the drift.
+void CudaClock::date_readings(Interval host) noexcept {
+  if (last_read_ != nullptr) axis_.was_past(last_read_at_, host.end);
+  if (next_is_pending_) seen_pending_at_ = host.start;
+}
+
+std::string CudaClock::pci_bus_id() const {
+  if (!usable()) throw ClockError("the CUDA clock is closed, or belongs to another process");
+  char id[32] = {};
+  cuda::CardNames{driver_->library}.get_pci_bus_id(id, sizeof id, device_);
+  return id;
 }
 
 void CudaClock::wait_for_driver() noexcept {

@@ -23,9 +23,13 @@ class CudaClock final : public Clock {
   void open(std::size_t slots) override;
   bool record(std::size_t slot, Nanos host) override;
   std::optional<Reading> read(std::size_t slot, Nanos host) override;
+  void date_readings(Interval host) noexcept override;
   void check() const override;
   void wait_for_driver() noexcept override;
   void close() noexcept override;
+
+  // By which NVML knows the card, whose indices need not be CUDA's.
+  std::string pci_bus_id() const;
 
  private:
   bool usable() const;
@@ -49,6 +53,8 @@ class CudaClock final : public Clock {
   Nanos last_read_at_ = 0;
 
   TimeAxis axis_;
+  bool next_is_pending_ = false;  // The mark after `last_read_`, when it was last queried
+  std::optional<Nanos> seen_pending_at_;
   cuda::Stream idle_stream_ = nullptr;
   cuda::Event tie_event_ = nullptr;
   std::optional<std::size_t> tied_slot_;  // The unread mark that `tie_event_` was recorded with.

@@ -100,4 +100,10 @@ struct Driver {
   Call<float*, Event, Event> elapsed{library, "cuEventElapsedTime_v2", "cuEventElapsedTime"};
 };
 
+// Apart from the others, since timing does without it.
+struct CardNames {
+  Library library;
+  Call<char*, int, Device> get_pci_bus_id{library, "cuDeviceGetPCIBusId"};
+};
+
 }  // namespace cudatime::cuda

@@ -198,28 +198,36 @@ bool Recorder::record(const Mark& mark) {
 }
 
 void Recorder::read_finished_marks() {
+  if (ring_.size() == 0) return;
+  const Nanos start = now_();
   try {
     for (; ring_.size() > 0; ring_.pop()) {
       const Mark& mark = ring_.front();
       const std::optional<Reading> reading = clock_->read(ring_.front_slot(), mark.host);
-      if (!reading) return;
-
-      read_on_device_.apply(mark.cut, reading->device);
-      read_on_host_.apply(mark.cut, mark.host);
-      if (read_on_host_.ended()) add_pass(mark.cut, reading->lead);
-      if (!mark.ends) continue;
-
-      if (mark.ends->series != nullptr) book_measured(*mark.ends);
-      read_on_device_.start_iteration();
-      read_on_host_.start_iteration();
-      read_.legs.clear();
-      read_.length = 0;
-      read_spans_.clear();
-      lead_at_its_start_ = lead_at_legs_start_ = reading->lead;
+      if (!reading) break;
+      take_in(mark, *reading);
     }
+    clock_->date_readings({start, now_()});
   } catch (const ClockError& error) {
     fail(error);
   }
+}
+
+void Recorder::take_in(const Mark& mark, Reading reading) {
+  read_on_device_.apply(mark.cut, reading.device);
+  read_on_host_.apply(mark.cut, mark.host);
+  // A phase's mark on an idle side stream is reached early. The work before it is still to be done.
+  if (mark.cut.kind == Cut::kPhaseEnds) reading.lead += read_on_device_.reached() - reading.device;
+  if (read_on_host_.ended()) add_pass(mark.cut, reading.lead);
+  if (!mark.ends) return;
+
+  if (mark.ends->series != nullptr) book_measured(*mark.ends, mark.host + reading.lead);
+  read_on_device_.start_iteration();
+  read_on_host_.start_iteration();
+  read_.legs.clear();
+  read_.length = 0;
+  read_spans_.clear();
+  lead_at_its_start_ = lead_at_legs_start_ = reading.lead;
 }
 
 void Recorder::add_pass(Cut cut, Nanos lead) {
@@ -235,7 +243,7 @@ void Recorder::add_pass(Cut cut, Nanos lead) {
   read_.add(Leg{cut.column, device, host, exposed, lead});
 }
 
-void Recorder::book_measured(const Destination& destination) {
+void Recorder::book_measured(const Destination& destination, Nanos ended_at) {
   Iteration iteration = std::move(awaited_.front());
   awaited_.pop_front();
   iteration.start = read_on_host_.start() - created_at_;
@@ -244,6 +252,10 @@ void Recorder::book_measured(const Destination& destination) {
   destination.series->trail.add(
       {0, iteration.step, iteration.start, lead_at_its_start_, read_spans_, iteration.calls},
       read_on_device_.times());
+  if (iteration.find(destination.series->loader_start) == nullptr) {
+    ledger_.progress().add(destination.series->key, destination.series->history.count(),
+                           {iteration.start + lead_at_its_start_, ended_at - created_at_});
+  }
   if (const auto& fold = destination.fold) iteration = iteration.folded(fold->first, fold->second);
   destination.series->history.add(std::move(iteration));
   destination.series->add_measured(read_on_device_.times(), read_on_host_.times());

@@ -117,10 +117,11 @@ class Recorder {
   bool mark_region(Cut cut, bool on_device);
   void cross_boundary(Column phase);
   void book_calls(Series* series);
+  void take_in(const Mark& mark, Reading reading);
   void add_pass(Cut cut, Nanos lead);
   bool has_room(std::size_t marks);
   bool record(const Mark& mark);
-  void book_measured(const Destination& destination);
+  void book_measured(const Destination& destination, Nanos ended_at);
   void fail(const ClockError& error);
 
   const std::shared_ptr<Clock> clock_;

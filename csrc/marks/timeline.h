@@ -42,6 +42,7 @@ class Timeline {
   const std::optional<Interval>& ended() const { return ended_; }
 
   Nanos start() const { return start_; }
+  Nanos reached() const { return phase_since_; }
 
   void start_iteration() {
     start_ = phase_since_;

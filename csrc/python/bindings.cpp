@@ -95,7 +95,8 @@ void bind_clocks(py::module_& module) {
   py::class_<HostClock, Clock, std::shared_ptr<HostClock>>(module, "HostClock").def(py::init());
   py::class_<CudaClock, Clock, std::shared_ptr<CudaClock>>(module, "CudaClock")
       .def(py::init(&make_cuda_clock), "device"_a, "current_stream"_a,
-           "library"_a = platform::kDriverLibrary);
+           "library"_a = platform::kDriverLibrary)
+      .def("pci_bus_id", &CudaClock::pci_bus_id);
 }
 
 void bind_statistics(py::module_& module) {
@@ -116,6 +117,10 @@ void bind_statistics(py::module_& module) {
   py::class_<OutsideCalls>(module, "OutsideCalls")
       .def_readonly("before_first", &OutsideCalls::before_first)
       .def_readonly("later", &OutsideCalls::later);
+  py::class_<Passage>(module, "Passage")
+      .def_readonly("series", &Passage::series)
+      .def_readonly("first", &Passage::first)
+      .def_readonly("iterations", &Passage::iterations);
   py::class_<Row>(module, "Row")
       .def_readonly("series", &Row::series)
       .def_readonly("step", &Row::step)
@@ -238,6 +243,12 @@ void bind_recorder(py::module_& module) {
            })
       .def("trail", [](Recorder& recorder, const std::string& stage,
                        std::int64_t known) { return recorder.ledger().trail(stage).since(known); })
+      .def("known_until",
+           [](Recorder& recorder) { return recorder.ledger().progress().known_until(); })
+      .def("passage_during",
+           [](Recorder& recorder, Nanos start, Nanos end, Nanos margin) {
+             return recorder.ledger().progress().during({start, end}, margin);
+           })
       .def("cut_row",
            [](Recorder& recorder, const SeriesKey& series, std::int64_t step) {
              recorder.ledger().cut_row(recorder.ledger().series(series), step);

@@ -27,6 +27,7 @@ class History {
   explicit History(const HistoryRules& rules) : rules_(rules) {}
 
   void add(Iteration iteration);
+  std::int64_t count() const { return count_; }
 
   // Both leave out the series' first `warm_up` iterations, of which there may be
   // kOpeningIterations.

@@ -7,12 +7,10 @@
 #include <vector>
 
 #include "statistics/history.h"
+#include "statistics/progress.h"
 #include "statistics/trail.h"
 
 namespace cudatime {
-
-// A stage and, where it has several, the index of a loader.
-using SeriesKey = std::pair<std::string, std::optional<int>>;
 
 // One series, since it was last taken. A column's statistic covers the iterations that had it.
 struct Period {
@@ -116,12 +114,16 @@ class Ledger {
 
   OutsideCalls& outside() { return outside_; }
 
+  // Of all iterations but those that start a loader.
+  Progress& progress() { return progress_; }
+
  private:
   const HistoryRules rules_;
   std::map<std::string, Trail> trails_;
   std::map<SeriesKey, Series> series_;
   std::vector<Row> rows_;
   OutsideCalls outside_;
+  Progress progress_;
 };
 
 }  // namespace cudatime

@@ -114,6 +114,7 @@ class LoopRun:
         instruments = self._run.instruments
         for step in (self._timing.end_iteration, instruments.wait_for_device, instruments.poll):
             self._fuse.run(step)
+        self._run.book_gauges(get_args(Stage))
         can_meet = self._has_peers and has_process_group() and os.getpid() == self._owner[0]
         return can_meet and self._run.meet()
 

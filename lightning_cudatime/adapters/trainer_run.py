@@ -87,6 +87,7 @@ class TrainerRun:
         self._timing_fuse.run(self._timing.finish_epoch, stage)
         if self._timing_fuse.blown:
             self._logging_fuse.run(self._stand_in.finish_epoch)
+        self._run.book_gauges([stage])
         has_met = self._can_meet(stage) and self._meet()
         epoch = self._run.take_epoch([stage], of_all_ranks=has_met)
         if self._options.on_epoch:
@@ -101,7 +102,7 @@ class TrainerRun:
             self._run.meet()
 
     def close(self, status: Status, *, prints: bool) -> Summary | None:
-        self._timing_fuse.run(self._timing.write_rows)
+        self._timing_fuse.run(self._timing.close)
         return self._run.close(status, prints=prints)
 
     def _meet(self) -> bool:

@@ -63,7 +63,7 @@ class TrainerTiming:
         trainer, instruments = self._trainer, self._instruments
         instruments.find_peak_flops = partial(of_trainer.peak_flops, trainer)
         instruments.validation_schedule = of_trainer.validation_schedule(trainer)
-        self._run.before_errand = self._fuse.protect(self._look_for_hidden_waits)
+        self._run.before_errand = self._fuse.protect(self._note_settings)
         instruments.attach()
         for taps in (
             trainer_taps.tap_profiler(trainer, self._watch, self._fuse),
@@ -84,13 +84,17 @@ class TrainerTiming:
                 if series[0] == stage:
                     self._recorder.cut_row(series, batches - 1)
         self.write_rows()
-        self._look_for_hidden_waits()
+        self._note_settings()
         for activity in actions.unheard_activities(self._heard):
             self._heard.add(activity)
             warn(
                 f"this release of Lightning does not tell its profiler of the "
                 f"{activity.name.lower()} under a known name. Its time is in another phase."
             )
+
+    def close(self) -> None:
+        self.write_rows()
+        self._note_step_settings()
 
     def write_rows(self) -> None:
         for row in self._instruments.look():
@@ -119,9 +123,15 @@ class TrainerTiming:
             self.write_rows()
             self._run.keep_summary_current()
 
-    def _look_for_hidden_waits(self) -> None:
+    def _note_settings(self) -> None:
+        """Some show only once a step has logged its values."""
         if not self._instruments.hider_of_waits:
             self._instruments.hider_of_waits = of_trainer.hider_of_waits(self._trainer)
+        self._note_step_settings()
+
+    def _note_step_settings(self) -> None:
+        if self._instruments.is_cuda and self._trainer.state.fn == "fit":
+            self._instruments.step_settings = of_trainer.step_settings(self._trainer)
 
     def _watch(
         self, activity: Activity | None = None, payer: Payer | None = None, name: str = ""
@@ -178,7 +188,7 @@ class TrainerTiming:
         trainer, instruments = self._trainer, self._instruments
         has_readers = self._on_step and trainer.is_global_zero and bool(trainer.loggers)
         self._row_interval = trainer.log_every_n_steps * has_readers  # type: ignore[attr-defined]
-        self._look_for_hidden_waits()
+        self._note_settings()
         instruments.validation_schedule = of_trainer.validation_schedule(trainer)
         inputs = instruments.enter_loop(stage, of_trainer.active_loaders(trainer))
         inputs.has_hook = actions.overrides(trainer, "on_before_batch_transfer")

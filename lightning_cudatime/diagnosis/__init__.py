@@ -42,7 +42,12 @@ def diagnose(summary: Summary) -> Diagnosis:
 
 def _ranks(summary: Summary, stage: str, window: Literal["steady", "recent"]) -> list[Rank]:
     windows = ((row, getattr(row.stages.get(stage), window, None)) for row in summary.ranks)
-    return [Rank(row, it) for row, it in windows if it and it.iterations >= limits.LEAST_ITERATIONS]
+    on_nccl = summary.clock == "cuda" and "cuda:nccl" in (summary.backend or "")
+    return [
+        Rank(row, it, waits_in_kernels=on_nccl)
+        for row, it in windows
+        if it and it.iterations >= limits.LEAST_ITERATIONS
+    ]
 
 
 def _judge_iterations(summary: Summary, stage: str) -> list[IterationFindings]:

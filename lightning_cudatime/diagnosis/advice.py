@@ -7,7 +7,14 @@ from typing import Final, NamedTuple
 
 from lightning_cudatime.diagnosis import causes, legs
 from lightning_cudatime.diagnosis.causes import Cause
-from lightning_cudatime.summary import Input, LoaderSettings, PayerKind, Summary
+from lightning_cudatime.summary import (
+    USERS_CODE,
+    Input,
+    LoaderSettings,
+    PayerKind,
+    StepSettings,
+    Summary,
+)
 from lightning_cudatime.words import counted, duration, listed
 
 
@@ -21,7 +28,7 @@ class Wording(NamedTuple):
     accumulation: str
     compression: str
     last_sync: str
-    scaler: str
+    in_update: str
     no_tuning: str
     for_validation: str
 
@@ -34,7 +41,7 @@ _FOR_TRAINER = Wording(
     accumulation="Trainer(accumulate_grad_batches=...)",
     compression="DDPStrategy(ddp_comm_hook=bf16_compress_hook)",
     last_sync="self.log of a Python number",
-    scaler="the gradient scaler of precision='16-mixed', which 'bf16-mixed' does not need",
+    in_update=".item() on a gradient norm, or in the optimizer's own code",
     no_tuning="Trainer(benchmark=False)",
     for_validation="Validate on less, with limit_val_batches, or less often, with "
     "val_check_interval or check_val_every_n_epoch.",
@@ -47,7 +54,7 @@ _FOR_OWN_LOOP = Wording(
     accumulation="gradient accumulation under no_sync()",
     compression="register_comm_hook(None, bf16_compress_hook)",
     last_sync="logging a tensor",
-    scaler="a GradScaler, which bfloat16 does not need",
+    in_update="a GradScaler, which bfloat16 does not need, and .item() on a gradient norm",
     no_tuning="torch.backends.cudnn.benchmark = False",
     for_validation="Validate on fewer batches, or less often.",
 )
@@ -62,6 +69,41 @@ FOR_CROWDED_CORES: Final = (
     "The ranks often wait for a free core: give the job more cores, or fewer threads and workers."
 )
 
+FOR_PINNING: Final = (
+    "The workers keep up, but their batches queue for the one thread that pins them, so more "
+    "would not help. Give it less to do: fewer bytes, such as images as uint8, in a few large "
+    "tensors. Or try pin_memory=False."
+)
+FOR_LAUNCHES: Final = (
+    "Use larger batches, which cost no more launches, or else launch less with torch.compile or "
+    "CUDA graphs (mode='reduce-overhead'). Python's own work in the step, or a sync in the middle "
+    "of a pass, has the same effect."
+)
+FOR_GAPS: Final = (
+    "So either its kernels are too small to fill it, which larger batches or torch.compile would "
+    "cure, or the step copies memory, as in offloading, or waits for a copy on another stream."
+)
+FOR_SMALL_KERNELS: Final = (
+    "One kernel for each parameter, as in an EMA, also fills the launch queue. Work on all "
+    "tensors at once with a foreach operation, such as torch._foreach_lerp_. A sync among its "
+    "kernels looks the same."
+)
+FOR_A_FULL_QUEUE: Final = (
+    "Over 1,000 small kernels, as of an EMA, fill the launch queue and look the same: use foreach "
+    "operations for those."
+)
+FOR_SCALER: Final = (
+    "The gradient scaler of precision='16-mixed' reads from the GPU before each update. Use "
+    "'bf16-mixed', or an optimizer with fused=True, which checks on the GPU."
+)
+
+_FOR_THROTTLE: Final[dict[str | None, str]] = {
+    "heat": "Check its cooling, or move the job off it.",
+    "power_brake": "Check the machine's power supply, or move the job off it.",
+    "hardware_slowdown": "Check its cooling and power supply, or move the job off it.",
+    "power_cap": "Compare its power limit with the others', in nvidia-smi -q -d POWER.",
+    None: "See whether its clocks were locked, in nvidia-smi -q -d CLOCK, or move the job off it.",
+}
 _FOR_HOOK: Final[dict[PayerKind | None, str]] = {
     "progress_bar": "Raise the bar's refresh_rate, or set Trainer(enable_progress_bar=False).",
     "checkpoint": "Save less often. If the disk is slow, the AsyncCheckpointIO plugin hides it.",
@@ -71,11 +113,12 @@ _FOR_HOOK: Final[dict[PayerKind | None, str]] = {
 }
 _FOR_OWN_CODE: Final = "Do that work less often, or hand it to a background thread."
 
+_MOST_KEYS: Final = 4
 _SYNC_FINDER: Final = "torch.cuda.set_sync_debug_mode('warn')"
 _IN_ANY_CODE: Final = ".item(), .cpu(), print(tensor), `if tensor`"
 _SYNCS_IN_HOOK: Final[dict[PayerKind | None, str]] = {
-    "progress_bar": "values logged with prog_bar=True, which the bar reads in every step",
-    "logger": "values logged with prog_bar=True, and a low Trainer(log_every_n_steps=...)",
+    "progress_bar": "values logged with prog_bar=True, of which only prog_bar=False rids a step",
+    "logger": "a low Trainer(log_every_n_steps=...), and values logged with prog_bar=True",
 }
 
 
@@ -133,7 +176,10 @@ def for_transfer(summary: Summary, input: Input) -> str:
     if summary.clock != "cuda":
         return f"Look at what {wording(summary).transfer} does, and send less."
     if input.pinned:
-        return "Send fewer bytes: keep images as uint8, say, and convert them on the GPU."
+        return (
+            "Send fewer bytes, such as images as uint8 that the GPU converts, or copy the next "
+            "batch on a stream of its own."
+        )
     if not (input.loaders and all(loader.pin_memory for loader in input.loaders)):
         return "Set pin_memory=True in the DataLoader."
     if work := _work_after_the_fetch(input):
@@ -151,13 +197,42 @@ def for_sync(summary: Summary, leg: str, hook: PayerKind | None) -> str:
     in_legs = {
         legs.TRANSFER: "memory that is not pinned, and .to() without non_blocking=True",
         legs.FORWARD: f"{anywhere}, or indexing with a mask",
-        legs.OPTIMIZER: f"{words.scaler}, and .item() on a gradient norm",
+        legs.OPTIMIZER: words.in_update,
     }
     usual = _SYNCS_IN_HOOK.get(hook, anywhere) if hook else in_legs.get(leg, anywhere)
+    text = f"Drop the synchronisation. The usual causes there are {usual}. {_SYNC_FINDER} shows "
+    if hook in USERS_CODE or leg == legs.OPTIMIZER:
+        return f"{text}the line. {FOR_A_FULL_QUEUE}"
+    return f"{text}the line; if it shows none, the host is slow there by itself."
+
+
+def for_bar_values(keys: list[str]) -> str:
+    names = listed([*map(repr, keys[:_MOST_KEYS]), *["the others"] * (len(keys) > _MOST_KEYS)])
     return (
-        f"Drop the synchronisation. The usual causes there are {usual}. "
-        f"{_SYNC_FINDER} shows the line; if it shows none, the host is slow there by itself."
+        f"Log {names} with prog_bar=False. Lightning reads such a value from the GPU in every "
+        "step, whatever the bar's refresh_rate, and also without a bar."
     )
+
+
+def for_update(summary: Summary, step: StepSettings) -> str:
+    cure = "Give it foreach=True or fused=True"
+    queue = "a few kernels for each parameter, which fill the launch queue"
+    if step.scaler_syncs:
+        return (
+            f"It has foreach=False, and so launches {queue}. The gradient scaler also reads from "
+            "the GPU there. Give the optimizer fused=True, which cures both."
+        )
+    if step.optimizer_is_batched is False:
+        return f"It has foreach=False, and so launches {queue}. {cure}."
+    return (
+        f"Most likely it launches {queue}. {cure}, or use one that has those. A sync looks the "
+        f"same, and {_SYNC_FINDER} would show it: the usual causes are "
+        f"{wording(summary).in_update}."
+    )
+
+
+def for_throttle(reason: str | None) -> str:
+    return _FOR_THROTTLE[reason]
 
 
 def for_no_lead(leg: str) -> str:

@@ -9,10 +9,11 @@ from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import advice, causes, legs
 from lightning_cudatime.diagnosis.causes import Cause
 from lightning_cudatime.diagnosis.job import Job
+from lightning_cudatime.diagnosis.leads import lead_before
 from lightning_cudatime.diagnosis.stalls import Stalls
-from lightning_cudatime.diagnosis.stretches import Stretch, lead_before
+from lightning_cudatime.diagnosis.stretches import Stretch
 from lightning_cudatime.phases import logged_name
-from lightning_cudatime.summary import FindingKind
+from lightning_cudatime.summary import USERS_CODE, FindingKind
 from lightning_cudatime.words import counted, duration, listed
 
 _MOST_NAMES = 4
@@ -24,23 +25,16 @@ class Explanation(NamedTuple):
     text: str
     evidence: dict[str, Any]
     rank: int | None = None
+    outlook: str = "With that cost gone, expect"  # The prediction follows.
 
 
 def explain(job: Job, cause: Cause, iter_time_after: float) -> Explanation:
     if cause == causes.INPUT:
         return _input_bound(job, iter_time_after)
-    if cause == causes.TRANSFER:
-        return _transfer_bound(job)
-    return _host_sync(job) if cause == causes.SYNCS else _overhead_bound(job, cause)
+    return _transfer_bound(job) if cause == causes.TRANSFER else _overhead_bound(job, cause)
 
 
-def host_limit(job: Job, mended: Cause) -> str:
-    """Names the host's longest work that a finding could remove."""
-    others = (it for it in job.overlap.stretches if it.cause not in (None, mended))
-    return _name(max(others, key=lambda stretch: stretch.host))
-
-
-def _name(stretch: Stretch) -> str:
+def name_of(stretch: Stretch) -> str:
     return stretch.hook.name if stretch.hook else logged_name(stretch.leg)
 
 
@@ -60,6 +54,9 @@ def _input_bound(job: Job, iter_time_after: float) -> Explanation:
 
     cores = min(rank.row.cores for rank in job.ranks)
     evidence = {"wait": fetch.device, "num_workers": workers, "cores": cores}
+    if job.pinning_lags():
+        text += f" {advice.FOR_PINNING}"
+        return Explanation("input_bound", legs.DATA, text, {**evidence, "name": "pinning"})
     if job.workers_keep_up():
         text += f" {advice.for_handover(job.input)}"
         return Explanation("input_bound", legs.DATA, text, evidence)
@@ -84,7 +81,17 @@ def _transfer_bound(job: Job) -> Explanation:
         text += f": {size:,} bytes at {rate:.{digits}f} GB/s, from memory that is {memory}"
     change = advice.for_transfer(job.summary, job.input)
     evidence = {"time": seconds, "bytes": size, "gigabytes_per_second": rate, "pinned": pinned}
-    return Explanation("transfer_bound", legs.TRANSFER, f"{text}. {change}", evidence)
+    if (pinned_copy := job.overlap.evidence.pinned_copy) is None or not size:
+        return Explanation("transfer_bound", legs.TRANSFER, f"{text}. {change}", evidence)
+    if any(stretch.drains for stretch in job.overlap.of(causes.PINNING)):
+        text += ". Such a copy also makes the host wait for all that the GPU has queued"
+    card = job.typical.row.card
+    link = "this card's PCIe link" if card and card.link_rate else "a usual PCIe link"
+    text += (
+        f". {change} From pinned memory, {link} copies about {size / pinned_copy / 1e9:.0f} GB/s."
+    )
+    evidence["pinned_time"] = min(pinned_copy, seconds)
+    return Explanation("transfer_bound", legs.TRANSFER, text, evidence, outlook="Then expect")
 
 
 def _overhead_bound(job: Job, cause: Cause) -> Explanation:
@@ -107,30 +114,13 @@ def _overhead_bound(job: Job, cause: Cause) -> Explanation:
         text = f"{name} takes {duration(host)} an iteration, in {phase}. "
         text += f"{_device(job)} waits for it. {change}"
         lead = lead_before(job.overlap.window.legs[main.leg])
-        if main.hook and limits.LEAST_LEAD <= lead < main.host:
+        has_sync = any(it.drains and it.leg == main.leg for it in job.overlap.stretches)
+        if main.hook and limits.LEAST_LEAD <= lead < main.host and not has_sync:
             text += f" If it calls .item() or the like, {duration(lead)} of that is its own wait"
             text += " for the GPU, and dropping the call may be enough."
+            text += f" {advice.FOR_A_FULL_QUEUE}" * (main.hook.kind in USERS_CODE)
     evidence = {"name": cause.subject, "host_time": host}
     return Explanation("overhead_bound", phase, text, evidence)
-
-
-def _host_sync(job: Job) -> Explanation:
-    overlap, known = job.overlap, job.overlap.window.legs
-    drains = sorted(overlap.of(causes.SYNCS), key=lambda it: -lead_before(known[it.leg]))
-    places = [f"{it.hook.name} ({logged_name(it.leg)})" if it.hook else it.leg for it in drains]
-    main, name = drains[0], drains[0].hook.name if drains[0].hook else None
-    leg = known[main.leg]
-    # In forward, the lead that it should have built is lost too.
-    lost = lead_before(leg) + (leg.device if main.leg == legs.FORWARD else 0.0)
-    work = _name(max(overlap.stretches, key=lambda stretch: stretch.idle))
-    text = (
-        f"The host waits for the GPU in {listed(dict.fromkeys(map(logged_name, places)))}, and so "
-        f"loses a head start of up to {duration(lost)}. The GPU then stands idle for "
-        f"{duration(overlap.idle)} of host work that it could hide, mostly {work}. "
-        f"{advice.for_sync(job.summary, main.leg, main.hook.kind if main.hook else None)}"
-    )
-    evidence = {"name": name, "lead_lost": lost, "idle": overlap.idle, "exposes": work}
-    return Explanation("host_sync", logged_name(main.leg), text, evidence)
 
 
 def stall(stalls: Stalls) -> Explanation:
@@ -147,48 +137,3 @@ def stall(stalls: Stalls) -> Explanation:
     )
     evidence = {"name": worst.name, "times": worst.count, "mean": mean, "steps": worst.steps}
     return Explanation("stall", phase, text, evidence, stalls.rank)
-
-
-def launch_bound(job: Job, seconds: float) -> Explanation:
-    lead = job.overlap.window.legs[legs.BACKWARD].lead
-    text = (
-        "The GPU finishes kernels as fast as Python can launch them, and so waits for the host "
-        f"through {duration(seconds)} of the step: after backward the host is only "
-        f"{duration(lead)} ahead. Use larger batches, which cost no more launches, or else launch "
-        "less with torch.compile or CUDA graphs (mode='reduce-overhead'). How much of that time "
-        "the GPU really needs cannot be told, and a sync in each of the two passes looks the same."
-    )
-    evidence = {"step_time": seconds, "lead": lead}
-    return Explanation("launch_bound", legs.EVALUATION_STEP, text, evidence)
-
-
-def compute_bound(job: Job, *, has_slowed: bool) -> Explanation:
-    step = job.slowest.time_in(legs.STEP)
-    share = step / job.iter_time if step else 0.0
-    unclear = job.overlap.unclear_leg() if job.summary.clock == "cuda" and step else None
-    waiting = job.slowest.waits / job.iter_time if step else 0.0
-    waits_much = waiting >= limits.WAIT_SHARE
-    text = f"The step takes {share:.0%} of an iteration's {duration(job.iter_time)}"
-    if waits_much:
-        text += f", and waiting for other ranks {waiting:.0%}. That has several small causes, and"
-        text += " none is worth a change alone."
-    else:
-        text += ", and no other cost is large enough to be worth a change."
-    if not job.summary.sees_all_waits:
-        text += " The step includes waits for other ranks, so whether one is slow cannot be told."
-    elif not (has_slowed or unclear or waits_much) and share >= 1 - limits.LARGE_SHARE:
-        text = f"The run is healthy. {text}"
-
-    workers, headroom = job.input.workers, None if unclear else job.overlap.fetch_headroom()
-    limit = workers * job.slowest.total if workers else None
-    if limit:
-        text += f" With num_workers={workers}, the loader stays hidden until a batch takes a worker"
-        text += f" {duration(limit)}."
-    elif headroom is not None and headroom >= limits.LEAST_LEAD:
-        text += f" Each fetch could take up to {duration(headroom)} longer before it shows."
-    elif headroom is not None:
-        text += " Nothing hides the loader, so any more time in it would show in full."
-    if unclear:
-        text += f" {advice.for_no_lead(unclear)}"
-    evidence = {"step_time": step, "fetch_headroom": headroom, "most_batch_time": limit}
-    return Explanation("compute_bound", legs.EVALUATION_STEP, text, evidence)

@@ -3,9 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from lightning_cudatime import thresholds as limits
-from lightning_cudatime.diagnosis import causes, explanations, rank_explanations
+from lightning_cudatime.diagnosis import (
+    causes,
+    clean_bill,
+    explanations,
+    gpu_explanations,
+    rank_explanations,
+)
 from lightning_cudatime.diagnosis.causes import Cause
 from lightning_cudatime.diagnosis.explanations import Explanation
 from lightning_cudatime.diagnosis.job import MOST_REPLAYED, Job
@@ -27,11 +34,11 @@ class IterationFindings:
     def all(self) -> list[Finding]:
         job = self.job
         fixed = {Cause("straggler", it.rank.row.rank) for it in job.stragglers}
-        return [*self._stalls(), *self._stragglers(fixed), *self._shared(fixed), *self._launches()]
+        return [*self._stalls(), *self._stragglers(fixed), *self._shared(fixed)]
 
     def clean_bill(self) -> Finding:
         return self._finding(
-            explanations.compute_bound(self.job, has_slowed=self._is_recent), 0.0, None
+            clean_bill.compute_bound(self.job, has_slowed=self._is_recent), 0.0, None
         )
 
     def _stalls(self) -> Iterator[Finding]:
@@ -52,26 +59,32 @@ class IterationFindings:
         job = self.job
         together = job.period(all_of_them)
         for place, straggler in enumerate(job.stragglers[:MOST_REPLAYED]):
+            predicted = job.period([Cause("straggler", straggler.rank.row.rank)])
             yield self._finding(
                 rank_explanations.straggler(job, straggler),
                 0.0 if place else job.iter_time - together,
-                job.period([Cause("straggler", straggler.rank.row.rank)]),
+                predicted,
                 counted_in="straggler" if place else None,
                 jointly=("with every slow rank mended", together),
             )
+            if not place and rank_explanations.throttle_behind(job, straggler):
+                explanation = gpu_explanations.throttled(job, straggler.rank)
+                yield self._finding(explanation, 0.0, predicted, counted_in="straggler")
 
     def _shared(self, stragglers: set[Cause]) -> Iterator[Finding]:
         job, fixed = self.job, set(stragglers)
         # What costs nothing until something else is mended is hidden, and no finding.
         alone = {cause: job.worth(cause, stragglers) for cause in job.causes()}
+        found: list[tuple[FindingKind, float]] = []
         while True:
             costs = {cause: min(most, job.worth(cause, fixed)) for cause, most in alone.items()}
             costs = {cause: cost for cause, cost in costs.items() if self._matters(cause, cost)}
             if not costs:
-                return
+                break
             best = max(costs, key=lambda cause: round(costs[cause], _TIE_DIGITS))
             finding = self._of_cause(best, costs[best], fixed)
             yield finding
+            found.append((finding.kind, costs[best]))
             del alone[best]
 
             for other in [cause for cause in costs if cause != best]:
@@ -81,6 +94,7 @@ class IterationFindings:
                     yield self._of_cause(other, costs[other], fixed, counted_in=finding.kind)
                     del alone[other]
             fixed.add(best)
+        yield from self._launches(stragglers, fixed, found)
 
     def _matters(self, cause: Cause, cost: float) -> bool:
         share, least = limits.LEAST_SHARE, limits.LEAST_GAIN
@@ -103,16 +117,29 @@ class IterationFindings:
             explanation = rank_explanations.crowding(job.slowest, cost)
         elif cause == causes.COMMUNICATION:
             explanation = rank_explanations.communication(job, cost)
+        elif cause == causes.SYNCS:
+            explanation = gpu_explanations.host_sync(job)
+        elif cause == causes.THROTTLING:
+            explanation = gpu_explanations.throttled(job, job.typical)
+        elif cause.kind == "launch_bound":
+            explanation = gpu_explanations.small_kernels(job, cause)
         else:
             explanation = explanations.explain(job, cause, after)
+        # Pinning leaves a part of the copy.
+        cure = (
+            causes.PINNING if cause == causes.TRANSFER and job.overlap.of(causes.PINNING) else cause
+        )
+        after = job.period({*fixed, cure})
         jointly = ("with the other findings mended too", after)
-        if job.period(fixed) - after < cost - limits.LEAST_SHARE * job.iter_time:
-            limit = explanations.host_limit(job, cause)
-            jointly = (f"once {limit} is quicker too", job.period({*fixed, *job.causes()}))
+        if (
+            job.period(fixed) - job.period({*fixed, cause})
+            < cost - limits.LEAST_SHARE * job.iter_time
+        ):
+            jointly = self._host_limit(cause, fixed) or jointly
         return self._finding(
             explanation,
             0.0 if counted_in else cost,
-            job.period([cause]) if self._is_predictable() else None,
+            job.period([cure]) if self._is_predictable() else None,
             counted_in=counted_in,
             jointly=jointly,
         )
@@ -120,10 +147,44 @@ class IterationFindings:
     def _is_predictable(self) -> bool:
         return self.job.summary.clock == "host" or self.job.overlap.is_predictable()
 
-    def _launches(self) -> Iterator[Finding]:
-        seconds = self.job.overlap.launch_time() if self.job.summary.clock == "cuda" else 0.0
-        if seconds and seconds >= limits.LARGE_SHARE * self.job.iter_time:
-            yield self._finding(explanations.launch_bound(self.job, seconds), seconds, None)
+    def _host_limit(self, mended: Cause, fixed: set[Cause]) -> tuple[str, float] | None:
+        """The host's longest work that a finding could remove, and the time without all such."""
+        job = self.job
+        removable = [*job.causes(), *[causes.LAUNCHES] * job.idles_in_step()]
+        others = job.overlap.of(*(cause for cause in removable if cause != mended))
+        if not others:
+            return None
+        limit = explanations.name_of(max(others, key=lambda stretch: stretch.host))
+        return f"once {limit} is quicker too", job.period({*fixed, *removable})
+
+    def _launches(
+        self, stragglers: set[Cause], fixed: set[Cause], found: list[tuple[FindingKind, float]]
+    ) -> Iterator[Finding]:
+        """The idle time in the step that is left after the causes that have a simpler cure."""
+        job, gpu = self.job, self.job.overlap.evidence.gpu
+        if not gpu:
+            seconds = job.overlap.launch_time() if job.summary.clock == "cuda" else 0.0
+            if seconds and seconds >= limits.LARGE_SHARE * job.iter_time:
+                explanation = gpu_explanations.unmeasured_launch_bound(job, seconds)
+                yield self._finding(explanation, 0.0, None)
+            return
+        if not job.idles_in_step():
+            return
+        together = job.period(stragglers) - job.period({*fixed, causes.LAUNCHES})
+        cost, counted_in = together - sum(cost for _, cost in found), None
+        if not self._matters(causes.LAUNCHES, cost):
+            if not found or any(kind == "launch_bound" for kind, _ in found):
+                return
+            cost, counted_in = 0.0, found[0][0]
+        finding = self._finding(
+            gpu_explanations.launch_bound(job), cost, None, counted_in=counted_in
+        )
+        outlook = f"The kernels' own {duration(gpu.work)} is the floor for an iteration"
+        if (alone := job.period([causes.LAUNCHES])) - gpu.work >= limits.LEAST_SHARE * alone:
+            outlook += f", and {duration(alone)} while its other costs remain"
+        yield replace(
+            finding, predicted_iter_time=gpu.work, message=f"{finding.message} {outlook}."
+        )
 
     def _finding(
         self,
@@ -143,7 +204,7 @@ class IterationFindings:
             evidence["recent_iterations"] = job.slowest.window.iterations
             sentences.insert(0, f"The run has slowed to {duration(job.iter_time)} an iteration.")
         if predicted is not None:
-            sentences.append(self._outlook(predicted, jointly))
+            sentences.append(f"{explanation.outlook} {self._outlook(predicted, jointly)}")
         return Finding(
             kind=explanation.kind,
             stage=job.stage,
@@ -158,8 +219,7 @@ class IterationFindings:
         )
 
     def _outlook(self, predicted: float, jointly: tuple[str, float] | None) -> str:
-        outlook = f"With that cost gone, expect {duration(predicted)} an iteration in place of "
-        outlook += duration(self.job.iter_time)
+        outlook = f"{duration(predicted)} an iteration in place of {duration(self.job.iter_time)}"
         if jointly and predicted - jointly[1] >= limits.LEAST_SHARE * predicted:
             outlook += f", and {duration(jointly[1])} {jointly[0]}"
         return f"{outlook}."

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import causes, legs
 from lightning_cudatime.diagnosis.causes import Cause
+from lightning_cudatime.diagnosis.evidence import evidence_of
 from lightning_cudatime.diagnosis.imbalance import Imbalance, find_imbalance
 from lightning_cudatime.diagnosis.overlap import Overlap
 from lightning_cudatime.diagnosis.ranks import (
@@ -19,6 +20,7 @@ from lightning_cudatime.diagnosis.ranks import (
     usual_rank,
 )
 from lightning_cudatime.diagnosis.stalls import Stalls
+from lightning_cudatime.diagnosis.throttling import find_throttles
 from lightning_cudatime.summary import Summary
 
 # Only the slowest ranks can set the pace, so only so many stragglers and others are replayed.
@@ -42,6 +44,7 @@ class Job:
         self.stragglers = find_stragglers(
             ranks, in_lockstep=stage == "train", sees_all_waits=summary.sees_all_waits
         )
+        self.throttles = find_throttles(ranks)
         self.usual = usual_rank(ranks)
         self.slowest = self.stragglers[0].rank if self.stragglers else max(ranks, key=_work)
         self.is_complete = len(ranks) == summary.world_size and self._are_in_step()
@@ -63,8 +66,23 @@ class Job:
         found = [causes.SYNCS, *(stretch.cause for stretch in self.overlap.stretches)]
         if self.imbalance and self.summary.sees_all_waits:  # Else a hidden wait may be what varies.
             found += [self.imbalance.cause, causes.CROWDING]
-        unknown = () if self.is_complete else (causes.COMMUNICATION,)
-        return [cause for cause in dict.fromkeys(found) if cause and cause not in unknown]
+        left_out = [causes.PINNING, causes.LAUNCHES]  # A cure, and what is left at the end
+        left_out += [causes.COMMUNICATION] * (not self.is_complete)
+        return [cause for cause in dict.fromkeys(found) if cause and cause not in left_out]
+
+    def idles_in_step(self) -> bool:
+        """By enough to be a finding."""
+        gpu = self.overlap.evidence.gpu
+        least = max(limits.LEAST_SHARE * self.iter_time, limits.LEAST_GAIN)
+        return gpu is not None and gpu.idle_in_step >= least
+
+    def why_unmeasured(self) -> str:
+        """Why the kernels' time is not known."""
+        if reason := self.typical.row.stages[self.stage].gpu_busy_reason:
+            return reason
+        if self.typical.window.gpu and self.typical.window.gpu.kernel_time is not None:
+            return "a rank that waits for others there looks idle too"
+        return "too few readings are of the latest iterations"
 
     def period(self, fixed: Collection[Cause]) -> float:
         """The steady `iter_time` without those causes."""
@@ -81,6 +99,9 @@ class Job:
 
     def workers_keep_up(self) -> bool:
         return all(rank.workers_keep_up() for rank in self.ranks)
+
+    def pinning_lags(self) -> bool:
+        return self.typical.pinning_lags()
 
     def worth(self, cause: Cause, fixed: Collection[Cause]) -> float:
         """What the cause costs once those are mended. The device's work on it is never free."""
@@ -144,13 +165,17 @@ class Job:
         return [
             _Replayed(
                 rank,
-                overlap := Overlap(rank.window, self._waits),
+                overlap := self._overlap(rank),
                 work[rank] + sum(self._waits.values()) + overlap.uncovered,
                 Cause("straggler", rank.row.rank) if rank in slow else None,
                 rank.total if self._is_held_up_by_workers(rank) else 0.0,
             )
             for rank in [*list(slow)[: MOST_REPLAYED + 1], *others[:MOST_REPLAYED]]
         ]
+
+    def _overlap(self, rank: Rank) -> Overlap:
+        evidence = evidence_of(rank, self.summary, self.stage, self.throttles.get(rank))
+        return Overlap(rank.window, self._waits, evidence)
 
     def _book_extras(self) -> None:
         rest = self.slowest.total - max(rank.seconds for rank in self._replayed)
@@ -163,6 +188,11 @@ class Job:
         self._unexplained = rest
         if any(rank.window.has_bursts for rank in self.ranks) and legs.GRADIENT_SYNC in self.stalls:
             self._extras[causes.INPUT] += self.stalls.pop(legs.GRADIENT_SYNC).seconds
+        # The longest waits for a loader that is slow anyway, unless they are a finding themselves
+        whole, fetches = self.typical.total, self.stalls.get(legs.DATA)
+        is_slow = self.typical.time_in([legs.DATA]) >= limits.LARGE_SHARE * whole
+        if is_slow and fetches and fetches.seconds < limits.LARGE_SHARE * (whole + fetches.seconds):
+            self._extras[causes.INPUT] += self.stalls.pop(legs.DATA).seconds
 
     def _after_a_straggler(self, fixed: Collection[Cause]) -> float:
         imbalance = self.imbalance

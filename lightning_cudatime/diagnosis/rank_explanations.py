@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from lightning_cudatime import thresholds as limits
-from lightning_cudatime.diagnosis import advice, legs
+from lightning_cudatime.diagnosis import advice, gpu_explanations, legs
 from lightning_cudatime.diagnosis.explanations import Explanation
 from lightning_cudatime.diagnosis.imbalance import Imbalance
 from lightning_cudatime.diagnosis.job import Job
 from lightning_cudatime.diagnosis.ranks import Rank, Straggler, usual_rank
+from lightning_cudatime.diagnosis.throttling import Throttle
 from lightning_cudatime.phases import NAMES, SYNC, logged_name
 from lightning_cudatime.summary import Hook
 from lightning_cudatime.words import counted, duration
@@ -26,9 +27,14 @@ def straggler(job: Job, found: Straggler) -> Explanation:
     text += f": its {phase} is {duration(seconds)}, the faster ranks' {duration(usual_seconds)}."
     if hook := _hook_behind(found, usual):
         text += f" Its host spends {duration(hook.mean)} in {hook.name}."
+    if throttle := throttle_behind(job, found):
+        text += f" Its card {gpu_explanations.describe(throttle)}"
     if found.rank is job.slowest and len(job.stragglers) > 1:
         text += f" In all, {len(job.stragglers):,} ranks are slow."
-    text += f" {advice.for_hook(hook.kind) if hook else advice.for_straggler(found.leg)}"
+    if throttle:
+        text += f" {advice.for_throttle(throttle.reason)}"
+    else:
+        text += f" {advice.for_hook(hook.kind) if hook else advice.for_straggler(found.leg)}"
     evidence = {
         "host": row.host,
         "device": row.device,
@@ -36,8 +42,18 @@ def straggler(job: Job, found: Straggler) -> Explanation:
         "excess": found.excess,
         "time": seconds,
         "usual_time": usual_seconds,
+        "is_throttled": throttle is not None,
     }
     return Explanation("straggler", phase, text, evidence, row.rank)
+
+
+def throttle_behind(job: Job, found: Straggler) -> Throttle | None:
+    """Only if it can account for the delay. A card that waits for its loader may be slow too."""
+    throttle = job.throttles.get(found.rank)
+    if not (throttle and throttle.has_peers and found.leg in legs.STEP):
+        return None
+    lost = throttle.loss * found.rank.time_in(legs.STEP)
+    return throttle if lost >= limits.MAJORITY * found.excess else None
 
 
 def _hook_behind(found: Straggler, usual: Rank) -> Hook | None:

@@ -18,8 +18,12 @@ _NO_TIME = Leg(1, 0, 0, 0, 0, 0, 0, 0, [])
 class Rank:
     """One rank's usual iteration."""
 
-    def __init__(self, row: RankRow, window: Window) -> None:
-        self.row, self.window = row, _with_waits_apart(window)
+    def __init__(self, row: RankRow, window: Window, *, waits_in_kernels: bool = False) -> None:
+        """`waits_in_kernels` is NCCL's way: the device waits for others, and the host goes on."""
+        self.row, self.waits_in_kernels = row, waits_in_kernels
+        self.window = _with_waits_apart(
+            _with_launches_apart(window) if waits_in_kernels else window
+        )
         self.total = sum(leg.device for leg in self.window.legs.values())
         self.waits = self.time_in(legs.WAITS)
         self.work = self.total - self.waits
@@ -48,6 +52,9 @@ class Rank:
         """What stalls in those legs add to the mean iteration."""
         excess = sum(stall.excess for stall in self.window.stalls if stall.leg in names)
         return excess / self.window.iterations
+
+    def pinning_lags(self) -> bool:
+        return (self.window.awaits_pinning or 0) >= limits.MAJORITY
 
     def starved_beside(self, other: Rank) -> float:
         """How much longer it waits for a core. On a busy machine that falls on a rank by chance."""
@@ -85,6 +92,18 @@ def _with_waits_apart(window: Window) -> Window:
     return replace(window, legs=known, stalls=stalls)
 
 
+def _with_launches_apart(window: Window) -> Window:
+    """Moves the host's copying into and out of DDP's buckets to the pass that it belongs to."""
+    known = dict(window.legs)
+    for wait, work in ((legs.BUFFER_SYNC, legs.FORWARD), (legs.GRADIENT_SYNC, legs.BACKWARD)):
+        if wait in known and work in known:
+            most = limits.MOST_COPYING_PER_PASS * known[work].host
+            copying = min(known[wait].exposed, most)
+            known[wait] = _lengthened(known[wait], -copying)
+            known[work] = _lengthened(known[work], copying)
+    return replace(window, legs=known)
+
+
 def _lengthened(leg: Leg, by: float) -> Leg:
     return replace(leg, device=leg.device + by, host=leg.host + by, exposed=leg.exposed + by)
 
@@ -114,21 +133,24 @@ def find_stragglers(
         # A hidden wait looks like work, so only what all ranks begin together can be compared.
         found = _slower_in(legs.INPUT, ranks, waited_for=False)
         for names in ([legs.BACKWARD], [legs.OPTIMIZER, legs.AFTER_STEP]) if in_lockstep else ():
-            found += _slower_in(names, ranks, waited_for=True)
+            found += _slower_in(names, ranks, waited_for=True, sees_all_waits=False)
     worst = {it.rank: it for it in sorted(found, key=lambda it: it.excess)}
     return sorted(worst.values(), key=lambda it: -it.excess)[: len(ranks) - 1]
 
 
 def _slower_in(
-    names: Collection[str], ranks: Sequence[Rank], *, waited_for: bool
+    names: Collection[str], ranks: Sequence[Rank], *, waited_for: bool, sees_all_waits: bool = True
 ) -> list[Straggler]:
     usual = usual_rank(ranks, names)
     usual_time, noise = usual.time_in(names), usual.noise(names)
-    most = (usual.waits + usual.stalled(legs.WAITS)) / limits.WAITED_PART if waited_for else inf
+    waits = usual.waits + usual.stalled(legs.WAITS)
     found = []
     for rank in ranks:
         excess = rank.time_in(names) - usual_time
         least = max(limits.WAIT_SHARE * rank.total, limits.LEAST_WAIT, noise)
+        # NCCL's broadcast is no barrier: a rank early in its ring goes on, to wait out of sight.
+        waited = waits if sees_all_waits else max(waits, usual.total - (rank.total - excess))
+        most = waited / limits.WAITED_PART if waited_for else inf
         if least + rank.starved_beside(usual) < excess <= most:
             _, leg = max((rank.time_in([name]) - usual.time_in([name]), name) for name in names)
             found.append(Straggler(rank, excess, leg))

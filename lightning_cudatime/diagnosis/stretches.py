@@ -9,7 +9,10 @@ from typing import NamedTuple
 from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import causes, legs
 from lightning_cudatime.diagnosis.causes import Cause
-from lightning_cudatime.summary import Hook, Leg, Window
+from lightning_cudatime.diagnosis.evidence import MARKS_ALONE, Evidence
+from lightning_cudatime.diagnosis.leads import lead_before, outlasts_lead, own_time, seen_idle
+from lightning_cudatime.diagnosis.syncs import Drain, find_drain, forward_drains, updates_one_by_one
+from lightning_cudatime.summary import USERS_CODE, Hook, Leg, Window
 
 _CAUSE_OF_LEG = {
     legs.DATA: causes.INPUT,
@@ -30,50 +33,29 @@ class Stretch(NamedTuple):
     hook: Hook | None = None
 
 
-def cut(window: Window, waits: Mapping[str, float]) -> list[Stretch]:
+def cut(
+    window: Window, waits: Mapping[str, float], evidence: Evidence = MARKS_ALONE
+) -> list[Stretch]:
     """`waits` stands for the rank's own, which depend on the others."""
     stretches: list[Stretch] = []
     for name in filter(window.legs.__contains__, legs.IN_ORDER):
-        is_wait = name in legs.WAITS
-        stretches += (
-            _cut_wait(name, window.legs[name], waits) if is_wait else _cut_work(name, window)
-        )
+        if name in legs.WAITS:
+            stretches += _cut_wait(name, window.legs[name], waits)
+        else:
+            stretches += _cut_work(name, window, evidence)
 
     # Hooks that are too small to be findings may be one together.
     seconds: dict[Cause | None, float] = defaultdict(float)
     for stretch in stretches:
         seconds[stretch.cause] += stretch.host + stretch.device
     least = limits.LEAST_SHARE * sum(leg.device for leg in window.legs.values())
-    return [
-        it._replace(cause=causes.LOOP)
-        if it.hook and not it.drains and seconds[it.cause] < least
-        else it
-        for it in stretches
-    ]
-
-
-def lead_before(leg: Leg) -> float:
-    return max(leg.lead - leg.device + leg.host, 0.0)
-
-
-def builds_no_lead(leg: Leg) -> bool:
-    return leg.lead <= min(limits.CAUGHT_UP_PART * leg.device, limits.FULL_QUEUE)
-
-
-def is_quick_to_launch(leg: Leg) -> bool:
-    return leg.lead >= limits.LEAST_LEAD and leg.host <= limits.QUICK_LAUNCH_PART * leg.device
-
-
-def forward_drains(window: Window) -> bool:
-    """Whether it builds no lead although it should, to judge by a backward of the usual length."""
-    forward, backward = window.legs.get(legs.FORWARD), window.legs.get(legs.BACKWARD)
-    return (
-        forward is not None
-        and backward is not None
-        and builds_no_lead(forward)
-        and is_quick_to_launch(backward)
-        and forward.device <= limits.USUAL_FORWARD_PER_BACKWARD * backward.device
-    )
+    launching = _hook_that_launches(stretches, evidence)
+    for place, it in enumerate(stretches):
+        if it.cause and it.cause.kind == "overhead_bound" and it.hook and seconds[it.cause] < least:
+            stretches[place] = it._replace(cause=causes.LOOP)
+        elif it.hook and it is launching:
+            stretches[place] = it._replace(cause=Cause("launch_bound", it.hook.name))
+    return stretches
 
 
 def _cut_wait(name: str, leg: Leg, waits: Mapping[str, float]) -> Iterator[Stretch]:
@@ -88,57 +70,110 @@ def _cut_wait(name: str, leg: Leg, waits: Mapping[str, float]) -> Iterator[Stret
         yield Stretch(name, None, drains=True)  # Lightning reads its broadcast on the host.
 
 
-def _cut_work(name: str, window: Window) -> Iterator[Stretch]:
+def _cut_work(name: str, window: Window, evidence: Evidence) -> Iterator[Stretch]:
     """Lightning calls hooks at a phase's start, so the phase's own work comes last."""
     leg = window.legs[name]
-    in_hooks, lead = sum(hook.mean for hook in leg.hooks), lead_before(leg)
     parts = [Stretch(name, Cause("overhead_bound", it.name), it.mean, hook=it) for it in leg.hooks]
-    parts.append(Stretch(name, _CAUSE_OF_LEG.get(name), max(leg.host - in_hooks, 0.0)))
-    if (place := _find_sync(name, leg, parts)) is not None:
-        yield Stretch(name, causes.SYNCS, drains=True, hook=parts[place].hook)
-        parts[place] = parts[place]._replace(host=max(parts[place].host - lead, 0.0))
+    parts.append(Stretch(name, _CAUSE_OF_LEG.get(name), own_time(leg)))
+    is_pageable = name == legs.TRANSFER and evidence.pinned_copy is not None
+    drain = None if is_pageable else find_drain(name, leg, evidence)
+    hidden, parts = _split_at(drain, name, leg, parts) if drain else ([], parts)
 
-    # In the step, only hooks are known to keep the device waiting.
+    idle = seen_idle(name, leg)
     blamed = parts if name in legs.HOST_ONLY else parts[:-1]
-    idle = leg.exposed if name in legs.HOST_ONLY else min(leg.exposed, max(in_hooks - lead, 0.0))
     host = sum(part.host for part in blamed)
     parts[: len(blamed)] = [it._replace(idle=idle * it.host / host if host else 0) for it in blamed]
+    parts = hidden + parts
     launcher = _launcher_in(name, parts)
     parts[launcher] = parts[launcher]._replace(device=leg.device - idle)
 
-    own = parts[-1]
-    if name == legs.FORWARD and forward_drains(window):
-        backward = window.legs[legs.BACKWARD]
-        parts[-1] = own._replace(host=own.device * backward.host / backward.device)
-        parts.append(Stretch(name, causes.SYNCS, drains=True))
-    if name == legs.DATA and leg.min < min(limits.MOST_HANDOVER, limits.MAJORITY * own.idle):
+    *hooks, own = parts
+    yield from hooks
+    if name in legs.STEP:
+        yield from _cut_step(own, window, evidence)
+    elif is_pageable:
+        yield from _cut_pageable_copy(own, leg, evidence.pinned_copy or 0.0)
+    elif name == legs.DATA and leg.min < min(limits.MOST_HANDOVER, limits.MAJORITY * own.idle):
         # The quickest fetch had its batch ready, and so shows what will be left of each.
-        parts[-1] = own._replace(host=own.host - leg.min, idle=own.idle - leg.min)
-        parts.append(Stretch(name, None, host=leg.min, idle=leg.min))
-    yield from parts
+        yield own._replace(host=own.host - leg.min, idle=own.idle - leg.min)
+        yield Stretch(name, None, host=leg.min, idle=leg.min)
+    else:
+        yield own
 
 
-def _find_sync(name: str, leg: Leg, parts: Sequence[Stretch]) -> int | None:
-    """The part that waits for the device. Work would hardly end just as the lead runs out."""
-    lead = lead_before(leg)
-    if name == legs.DATA or lead < limits.LEAST_LEAD or leg.host < limits.OUTLASTED_PART * lead:
-        return None
-    slack = limits.SYNC_TOLERANCE * lead + limits.LEAST_LEAD
-    for place, part in enumerate(parts[:-1]):
-        if abs(part.host - lead) <= slack and part.host >= limits.MAJORITY * lead:
-            return place
-    if name in legs.HOST_ONLY:
-        drains = leg.host <= lead + slack
-    else:  # The host also waits for the phase's own kernels, so only a long lead is proof.
-        has_collapsed = leg.lead <= limits.COLLAPSED_PART * lead and lead >= leg.device
-        drains = has_collapsed and sum(hook.mean for hook in leg.hooks) <= lead + slack
-    return max(range(len(parts)), key=lambda place: parts[place].host) if drains else None
+def _split_at(
+    drain: Drain, name: str, leg: Leg, parts: Sequence[Stretch]
+) -> tuple[list[Stretch], list[Stretch]]:
+    """The parts up to the host's wait, and the others without that wait."""
+    earlier = [parts[place] for place in drain.earlier]
+    later = {place: part for place, part in enumerate(parts) if place not in drain.earlier}
+    wait = lead_before(leg) - sum(part.host for part in earlier)
+    earlier.append(Stretch(name, drain.cause, drains=True, hook=drain.hook))
+    if wait <= 0:  # They have outlasted the lead themselves, so nothing hides them.
+        return [], [*earlier, *later.values()]
+    for place in drain.waiting:
+        part = later[place]
+        cause = part.cause if drain.cause == causes.SYNCS else drain.cause
+        later[place] = part._replace(cause=cause, host=max(part.host - wait, 0.0))
+        wait = max(wait - part.host, 0.0)
+    return earlier, list(later.values())
+
+
+def _cut_step(own: Stretch, window: Window, evidence: Evidence) -> Iterator[Stretch]:
+    """Into the host's launches and the device's kernels, where the readings tell them apart."""
+    name, leg, gpu = own.leg, window.legs[own.leg], evidence.gpu
+    drains = name == legs.FORWARD and forward_drains(window, evidence)
+    starved = 0.0 if drains else evidence.starved(name)
+    if drains:
+        backward = window.legs[legs.BACKWARD]
+        own = own._replace(host=own.device * backward.host / backward.device)
+
+    gaps = 0.0
+    if gpu and gpu.gaps:  # Shared out by the kernels' time
+        in_step = (it for it in legs.STEP if it in window.legs)
+        whole = sum(window.legs[it].device - evidence.starved(it) for it in in_step)
+        gaps = (own.device - starved) * min(gpu.gaps / whole, 1.0) if whole else 0.0
+    kernels = own.device - starved - gaps
+    lost = kernels * evidence.throttle.loss if evidence.throttle else 0.0
+    # What the host has left queued cannot have run while it was still launching.
+    last = min(leg.lead, kernels - lost) if starved else 0.0
+
+    cause = causes.LAUNCHES if gpu else None
+    if name == legs.OPTIMIZER and updates_one_by_one(leg, evidence):
+        cause = causes.UPDATE
+    if lost:
+        yield Stretch(name, causes.THROTTLING, device=lost)
+    yield Stretch(name, None, device=kernels - lost - last)
+    yield Stretch(name, cause, host=own.host, device=gaps, idle=starved)
+    yield Stretch(name, None, device=last)
+    if drains:
+        yield Stretch(name, causes.SYNCS, drains=True)
+
+
+def _cut_pageable_copy(own: Stretch, leg: Leg, pinned_copy: float) -> Iterator[Stretch]:
+    """From pinned memory it is quicker, and the host waits neither for it nor for earlier work."""
+    blocks = outlasts_lead(leg)
+    excess = max(own.device - pinned_copy, 0.0)
+    yield own._replace(host=0.0 if blocks else own.host, device=own.device - excess)
+    yield Stretch(own.leg, causes.PINNING, device=excess)
+    if blocks:
+        yield Stretch(own.leg, causes.PINNING, drains=True)
 
 
 def _launcher_in(name: str, parts: Sequence[Stretch]) -> int:
     """The part that has queued the phase's kernels. Around the step, Lightning queues none."""
     if name in (legs.BEFORE_STEP, legs.AFTER_STEP):
         for place, part in enumerate(parts):
-            if part.hook and part.hook.kind in ("callback", "module"):
+            if part.hook and part.hook.kind in USERS_CODE and not part.drains:
                 return place
     return len(parts) - 1
+
+
+def _hook_that_launches(stretches: Sequence[Stretch], evidence: Evidence) -> Stretch | None:
+    """Kernels that run while the host is never ahead are smaller than their launches."""
+    hooks = (it for it in stretches if it.hook and it.hook.kind in USERS_CODE)
+    hook, gpu = max(hooks, key=lambda it: it.idle, default=None), evidence.gpu
+    if not (hook and gpu):
+        return None
+    least = max(gpu.noise, limits.FULL_QUEUE)
+    return hook if least < gpu.in_hooks < limits.MOST_BUSY_IN_LAUNCHES * hook.idle else None

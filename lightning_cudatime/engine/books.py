@@ -9,6 +9,7 @@ from threading import RLock
 from lightning_cudatime.engine.own_figures import OwnFigures
 from lightning_cudatime.marks.instruments import Instruments
 from lightning_cudatime.phases import NAMES
+from lightning_cudatime.ranks.collectives import backend
 from lightning_cudatime.statistics.rank_report import PackedReport, RankReport, unpack_reports
 from lightning_cudatime.statistics.tally import Tally
 from lightning_cudatime.storage.records import Totals
@@ -22,6 +23,7 @@ class Books:
     def __init__(self, instruments: Instruments, run_id: str, method: Method) -> None:
         self._instruments, self._recorder = instruments, instruments.recorder
         self._run_id, self._method = run_id, method
+        self._backend = backend() if instruments.place.world_size > 1 else None
         self._lock = RLock()
         self._own, self._own_epoch = OwnFigures(instruments), Tally()
         self._shared, self._shared_epoch = Tally(), Tally()
@@ -36,6 +38,13 @@ class Books:
             fresh = self._own.collect()
             for tally in (self._own_epoch, self._unshared):
                 tally.add(fresh.items())
+
+    def add_gauges(self, stages: Sequence[str]) -> None:
+        with self._lock:
+            ended = [series for series in self._own_epoch.by_series() if series[0] in stages]
+            gauges = self._own.take_gauges(ended)
+            for tally in (self._own_epoch, self._unshared):
+                tally.add(gauges.items())
 
     def offer(self) -> Tally:
         """What the other ranks do not know yet. Nothing collected from now on changes it."""
@@ -92,4 +101,6 @@ class Books:
             outside=self._own.costs_outside_iterations(),
             is_ahead_of_others=bool(self._offered or self._unshared),
             validation_schedule=instruments.validation_schedule,
+            backend=self._backend,
+            step_settings=instruments.step_settings,
         )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import socket
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -11,13 +13,23 @@ import torch
 from lightning_cudatime._core import OPENING_ITERATIONS
 from lightning_cudatime.marks.cores import allowed_cores
 from lightning_cudatime.marks.host_calls import DEVICE_WAIT
+from lightning_cudatime.marks.inputs import StockShares
 from lightning_cudatime.marks.instruments import Instruments
+from lightning_cudatime.marks.readings import Readings
 from lightning_cudatime.phases import LOADER_START, NAMES, SECONDS_PER_NANOSECOND, SeriesKey
 from lightning_cudatime.statistics.host_costs import HostCosts
 from lightning_cudatime.statistics.noise import noise_of
 from lightning_cudatime.statistics.rank_report import RankReport, StageReport, Work
-from lightning_cudatime.statistics.tally import Series, Tally, iterations_in, sums_of
-from lightning_cudatime.statistics.unsteady import Unsteady, find_unsteady
+from lightning_cudatime.statistics.tally import (
+    GPU_BUSY,
+    Key,
+    Series,
+    Statistic,
+    Tally,
+    iterations_in,
+    sums_of,
+)
+from lightning_cudatime.statistics.unsteady import Unsteady, count_warm_up, find_unsteady
 from lightning_cudatime.statistics.windows import TimedStall, timed_stalls, window_of
 from lightning_cudatime.summary import HostCost, LoaderStart, Window
 from lightning_cudatime.words import as_unicode
@@ -46,6 +58,15 @@ class OwnFigures:
         self.tally.add(fresh.items())
         return fresh
 
+    def take_gauges(self, ended: Iterable[SeriesKey]) -> Tally:
+        """What has been read in the epoch of each of those series."""
+        tally = Tally()
+        for series in ended if self._instruments.is_cuda else ():
+            warm_up = count_warm_up(self._opening(series))
+            share, _ = self._gpu_busy(self._instruments.gpu.take_epoch(series, warm_up))
+            tally[Key(*series, "gauges", GPU_BUSY)] = Statistic.of_share(share)
+        return tally
+
     def report(self) -> RankReport:
         instruments, device = self._instruments, self._instruments.place.device
         model = f" {torch.cuda.get_device_name(device)}" if device.type == "cuda" else ""
@@ -62,6 +83,7 @@ class OwnFigures:
             missed_regions=self._recorder.missed_regions(),
             stages=stages,
             failures=instruments.place.fuses.causes,
+            card=instruments.gpu.card,
         )
 
     def costs_outside_iterations(self) -> list[HostCost]:
@@ -86,7 +108,9 @@ class OwnFigures:
         self._warm_ups[stage] = warm_ups
         unsteady, work = Unsteady.total(loaders.values()), self._instruments.work.work
         most_costs = _MOST_REPORTED_COSTS if self._rank else None
-        steady, recent = self._windows(stage, warm_ups)
+        readings = self._instruments.gpu.steady(warm_ups.items())
+        steady, recent = self._windows(stage, warm_ups, readings)
+        gpu_busy, gpu_busy_reason = self._gpu_busy(readings)
         return StageReport(
             iterations=iterations_in(series.device),
             dropped=iterations_in(series.dropped),
@@ -101,6 +125,8 @@ class OwnFigures:
             input=self._instruments.inputs[stage].input(),
             steady=steady,
             recent=recent,
+            gpu_busy=gpu_busy,
+            gpu_busy_reason=gpu_busy_reason,
         )
 
     def _unsteady(self, stage: str) -> dict[SeriesKey, Unsteady]:
@@ -133,25 +159,41 @@ class OwnFigures:
         )
 
     def _windows(
-        self, stage: str, warm_ups: dict[SeriesKey, int]
+        self, stage: str, warm_ups: dict[SeriesKey, int], readings: Readings
     ) -> tuple[Window | None, Window | None]:
         """The steady iterations, and the recent ones."""
         instruments, recorder = self._instruments, self._recorder
         inputs, payers = instruments.inputs[stage], instruments.host_calls.payers
         whole = [recorder.digest(*warm_up) for warm_up in warm_ups.items()]
-        # One loader's latest iterations would not be like the whole of several.
-        latest = recorder.recent_digest(*next(iter(warm_ups.items()))) if len(whole) == 1 else None
+        steady = window_of(whole, payers, inputs.input().workers)
+        stocks = inputs.stock_shares()
         core_waits = instruments.core_wait.shares() if instruments.core_wait else (None, None)
-        steady, recent = (
-            window_of(digests, payers, inputs.input().workers, stocked, core_wait)
-            for digests, stocked, core_wait in zip(
-                (whole, [latest] if latest else []),
-                inputs.stocked_shares(),
-                core_waits,
-                strict=True,
-            )
+        steady = steady and self._completed(steady, stocks[0], core_waits[0], readings)
+        if len(warm_ups) != 1:  # One loader's latest iterations are not like the whole of several.
+            return steady, None
+        ((series, warm_up),) = warm_ups.items()
+        latest = recorder.recent_digest(series, warm_up)
+        if recent := latest and window_of([latest], payers, inputs.input().workers):
+            count = iterations_in(self.tally.by_series()[series].device)
+            readings = instruments.gpu.since(series, count - recent.iterations)
+            return steady, self._completed(recent, stocks[1], core_waits[1], readings)
+        return steady, None
+
+    def _completed(
+        self, window: Window, stock: StockShares, core_wait: float | None, readings: Readings
+    ) -> Window:
+        return replace(
+            window,
+            stocked=stock.stocked,
+            awaits_pinning=stock.awaits_pinning,
+            core_wait=core_wait,
+            gpu=readings.use(is_known=self._gpu_busy(readings)[0] is not None),
         )
-        return steady, recent
+
+    def _gpu_busy(self, readings: Readings) -> tuple[float | None, str | None]:
+        """The share, or else why it is not known."""
+        obstacle = self._instruments.gpu.obstacle or readings.obstacle()
+        return (None, obstacle) if obstacle else (readings.busy_share(), None)
 
     def _noise(self, warm_ups: dict[SeriesKey, int]) -> dict[str, float]:
         loaders = (self._recorder.steady_blocks(*warm_up) for warm_up in warm_ups.items())

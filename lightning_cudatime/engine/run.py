@@ -62,6 +62,11 @@ class Run:
         if (now := self.instruments.age()) >= self._rounds.due:
             self._rounds_fuse.run(self._rounds.run, now)
 
+    def book_gauges(self, stages: Sequence[Stage]) -> None:
+        """Call it when those stages' epochs are over, before the meeting."""
+        self._collect()
+        self._books_fuse.run(self._books.add_gauges, stages)
+
     def meet(self) -> bool:
         """Every rank must call it. Says whether this one now has all ranks' figures."""
         self._collect()

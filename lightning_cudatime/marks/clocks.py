@@ -25,11 +25,15 @@ _RULES = _core.HistoryRules(
 @dataclass(frozen=True)
 class Timebase:
     recorder: _core.Recorder
-    is_cuda: bool
+    cuda_clock: _core.CudaClock | None = None
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.cuda_clock is not None
 
 
 def open_host_timebase() -> Timebase:
-    return Timebase(_recorder(_core.HostClock()), is_cuda=False)
+    return Timebase(_recorder(_core.HostClock()))
 
 
 def open_timebase(device: torch.device) -> Timebase:
@@ -38,7 +42,7 @@ def open_timebase(device: torch.device) -> Timebase:
         return open_host_timebase()
     index = torch.cuda.current_device() if device.index is None else device.index
     clock = _core.CudaClock(index, of_torch.current_stream_getter(index))
-    return Timebase(_recorder(clock), is_cuda=True)
+    return Timebase(_recorder(clock), clock)
 
 
 def _recorder(clock: _core.Clock) -> _core.Recorder:

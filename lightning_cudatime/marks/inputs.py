@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
-from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, strided
 
@@ -19,6 +18,11 @@ _RECENT_FETCHES = 64
 _MOST_DEPTH = 8  # A batch may hold itself.
 
 
+class StockShares(NamedTuple):
+    stocked: float | None = None
+    awaits_pinning: float | None = None
+
+
 class InputWatch:
     """For one stage."""
 
@@ -29,24 +33,21 @@ class InputWatch:
         self.cast_for: str | None = None
         self._batches = self._weighed = self._bytes = self._pinned_bytes = 0
         self._has_workers = False
-        self._fetches = self._stocked_fetches = 0
-        self._recently_stocked: deque[bool] = deque(maxlen=_RECENT_FETCHES)
+        self._stocks: Counter[of_torch.Stock] = Counter()
+        self._recent_stocks: deque[of_torch.Stock] = deque(maxlen=_RECENT_FETCHES)
 
     def start_loop(self, loaders: Iterable[object]) -> None:
         self._loaders = list(map(_settings, loaders))
         self._has_workers = any(loader.num_workers for loader in self._loaders)
 
-    def _see_stock(self, is_stocked: bool | None) -> None:
-        if is_stocked is not None:
-            self._fetches += 1
-            self._stocked_fetches += is_stocked
-            self._recently_stocked.append(is_stocked)
+    def _see_stock(self, stock: of_torch.Stock | None) -> None:
+        if stock is not None:
+            self._stocks[stock] += 1
+            self._recent_stocks.append(stock)
 
-    def stocked_shares(self) -> tuple[float | None, float | None]:
+    def stock_shares(self) -> tuple[StockShares, StockShares]:
         """Of all fetches, and of the recent ones."""
-        if not self._fetches:
-            return None, None
-        return self._stocked_fetches / self._fetches, fmean(self._recently_stocked)
+        return _shares(dict(self._stocks)), _shares(Counter(list(self._recent_stocks)))
 
     def see(self, batch: Any, iterators: Callable[[], Iterable[Any]]) -> int:
         """Returns how many of the next batches it need not be shown."""
@@ -54,7 +55,7 @@ class InputWatch:
         if self._batches <= _FIRST_BATCHES or self._batches % _BATCH_INTERVAL == 0:
             self._weigh(batch)
         if self._has_workers:
-            self._see_stock(of_torch.workers_are_ahead(iterators()))
+            self._see_stock(of_torch.stock_of(iterators()))
         if self._has_workers or self._batches < _FIRST_BATCHES:
             return 0
         unseen = -(self._batches + 1) % _BATCH_INTERVAL
@@ -76,6 +77,15 @@ class InputWatch:
             pinned=2 * self._pinned_bytes > self._bytes if self._bytes else None,
             cast_for=self.cast_for,
         )
+
+
+def _shares(stocks: Mapping[of_torch.Stock, int]) -> StockShares:
+    if not (fetches := sum(stocks.values())):
+        return StockShares()
+    return StockShares(
+        sum(count for stock, count in stocks.items() if stock.is_ready) / fetches,
+        sum(count for stock, count in stocks.items() if stock.awaits_pinning) / fetches,
+    )
 
 
 def _settings(loader: object) -> LoaderSettings:

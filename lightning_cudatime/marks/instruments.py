@@ -15,12 +15,14 @@ from lightning_cudatime import _core
 from lightning_cudatime.failures import Fuse, FuseBox, warn
 from lightning_cudatime.marks.clocks import Timebase
 from lightning_cudatime.marks.cores import CoreWait
+from lightning_cudatime.marks.gpu_gauge import GpuGauge
 from lightning_cudatime.marks.gradients import Gradients
 from lightning_cudatime.marks.host_calls import DEVICE_WAIT, HostCalls
 from lightning_cudatime.marks.inputs import InputWatch
 from lightning_cudatime.marks.regions import Regions
 from lightning_cudatime.marks.work import WorkCounter
 from lightning_cudatime.options import Options
+from lightning_cudatime.summary import StepSettings
 
 _DRAIN_INTERVAL_SECONDS = 2e-4
 # Iterations that are shorter than this share one look at the device, which costs less apiece.
@@ -48,7 +50,8 @@ class Instruments:
         self.host_calls = HostCalls(self.recorder)
         self.gradients = Gradients(self.recorder, fuse)
         self.work = WorkCounter(options, model, place.fuses)
-        can_pin = place.device.type == "cuda"
+        self.gpu, self._cuda_clock = GpuGauge(self.recorder, place.fuses), timebase.cuda_clock
+        can_pin = self.is_cuda or place.device.type == "cuda"
         self.inputs: dict[str, InputWatch] = defaultdict(partial(InputWatch, can_pin=can_pin))
         self.input_fuse = place.fuses.fuse("describing the loaders and their batches")
         self.core_wait: CoreWait | None = None
@@ -57,12 +60,15 @@ class Instruments:
         # What only the loop's driver can tell
         self.hider_of_waits: str | None = None
         self.validation_schedule: dict[str, int | float | str | None] = {}
+        self.step_settings = StepSettings()
         self.find_peak_flops: Callable[[], int | None] = lambda: None
 
     def attach(self) -> None:
         self.attached.enter_context(self.host_calls.hearing_collections())
         self.attached.enter_context(self.regions.running())
         self.attached.callback(self.gradients.follow, None)
+        if self._cuda_clock:
+            self.attached.callback(self.gpu.start(self._cuda_clock))
         self.poll()
 
     def enter_loop(self, stage: str, loaders: Iterable[Any]) -> InputWatch:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -34,18 +34,29 @@ def tap_buffer_broadcast(model: DistributedDataParallel, watch: Watch) -> Iterat
         yield CallTap(model, "_sync_buffers", watch)
 
 
-def workers_are_ahead(iterators: Iterable[Any]) -> bool | None:
-    """Whether each worker has a batch ready. If they cannot keep up, no such stock builds up."""
+class Stock(NamedTuple):
+    """Whether each worker has a batch there. Behind what cannot keep up, no stock builds up."""
+
+    is_ready: bool
+    awaits_pinning: bool
+
+
+def stock_of(iterators: Iterable[Any]) -> Stock | None:
     with IF_PRESENT:
         try:
-            stocked = [
-                it._data_queue.qsize() >= it._num_workers
+            stocks = [
+                [
+                    queue.qsize() >= it._num_workers
+                    for queue in (it._data_queue, it._worker_result_queue)
+                ]
                 for it in iterators
                 if isinstance(it, dataloader._MultiProcessingDataLoaderIter) and _is_in_flow(it)
             ]
         except NotImplementedError:  # On macOS
             return None
-        return all(stocked) if stocked else None
+        if stocks:  # Without pinning, the two queues are one.
+            is_ready = all(ready for ready, _ in stocks)
+            return Stock(is_ready, not is_ready and all(map(any, stocks)))
     return None
 
 
@@ -62,6 +73,20 @@ def own_store_connection() -> Any:
         store = torch.distributed.distributed_c10d._get_default_store()
         return store.clone() if hasattr(store, "clone") else store
     return None
+
+
+def is_batched(optimizer: torch.optim.Optimizer) -> bool | None:
+    """Whether it updates many parameters in one kernel. On a GPU, torch's own do by default."""
+    groups = optimizer.param_groups
+    if not all("foreach" in group or group.get("fused") for group in groups):
+        return None
+    return all(group.get("fused") or group["foreach"] is not False for group in groups)
+
+
+def scaler_syncs(scaler: Any, optimizer: torch.optim.Optimizer) -> bool:
+    """It reads on the host whether a gradient has overflowed, unless the optimizer checks that."""
+    is_on = scaler is not None and scaler.is_enabled()
+    return is_on and not any(group.get("fused") for group in optimizer.param_groups)
 
 
 def is_in_backward() -> bool:

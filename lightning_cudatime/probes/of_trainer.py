@@ -12,9 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_cudatime.probes import of_torch
 from lightning_cudatime.probes.actions import data_hook_owners
 from lightning_cudatime.probes.namespaces import package_of
 from lightning_cudatime.probes.removed import IF_PRESENT
+from lightning_cudatime.summary import StepSettings
+from lightning_cudatime.words import as_unicode
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
@@ -53,6 +56,22 @@ def hider_of_waits(trainer: Trainer) -> str | None:
         if any(it.meta.on_step and it.meta.sync.should for it in logged):
             return "self.log(on_step=True, sync_dist=True)"
     return None
+
+
+def step_settings(trainer: Trainer) -> StepSettings:
+    scaler, optimizers = getattr(trainer.precision_plugin, "scaler", None), trainer.optimizers
+    batched = set(map(of_torch.is_batched, optimizers))
+    bar_keys = []
+    with IF_PRESENT:
+        logged = trainer.fit_loop.epoch_loop._results.values()
+        bar_keys = [
+            as_unicode(it.meta.name) for it in logged if it.meta.on_step and it.meta.prog_bar
+        ]
+    return StepSettings(
+        bar_keys=bar_keys,
+        scaler_syncs=any(of_torch.scaler_syncs(scaler, it) for it in optimizers),
+        optimizer_is_batched=False if False in batched else batched == {True} or None,
+    )
 
 
 def stop_progress_bar(trainer: Trainer) -> None:

@@ -21,7 +21,7 @@ NEEDED_FOR = {
     "_mode": "telling a later loader's start from a fetch",
     "_plugin_to_compute_dtype": "MFU",
     "_progress_bar_metrics": "the values in the progress bar",
-    "_results": "the note on waits inside self.log",
+    "_results": "the note on waits inside self.log, and naming the values that the bar reads",
     "_run_sanity_check": "naming the sanity check's cost",
     "_run_stage": "the last save after an exception in a spawned process",
     "_should_accumulate": "telling a batch that only accumulates gradients from an update",
@@ -36,6 +36,7 @@ NEEDED_FOR = {
     "_prefetch_factor": _STOCK,
     "_rcvd_idx": _STOCK,
     "_send_idx": _STOCK,
+    "_worker_result_queue": _STOCK,
     "_sync_buffers": "buffer_sync_time; that wait is in forward_time",
     "skip_code": "keeping the timer's own hooks from torch.compile",
 }

@@ -10,6 +10,10 @@ def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def backend() -> str | None:
+    return dist.get_backend_config() if has_process_group() else None
+
+
 class Collectives:
     """Every rank must make the same calls. Tensors come and go on the CPU."""
 

@@ -113,6 +113,9 @@ class Comparison:
         old, new = (it.steady_throughput.samples_per_second for it in self.stages[self.main_stage])
         if old and new:
             yield f"Samples a second: {old:,.1f} before, {new:,.1f} after."
+        if any(run.clock == "cuda" for run in self._runs):
+            before, after = map(_gpu_busy, self.stages[self.main_stage])
+            yield f"gpu_busy: {before} before, {after} after."
         if fail_above is not None:
             limits = f"by more than both {fail_above:g}% and the noise."
             if self.is_slower_by(fail_above):
@@ -123,6 +126,14 @@ class Comparison:
                     if self.iteration.noise is None
                     else f"Passed: not slower {limits}"
                 )
+
+
+def _gpu_busy(stage: StageSummary) -> str:
+    return (
+        f"not known ({stage.gpu_busy_reason})"
+        if stage.gpu_busy is None
+        else f"{stage.gpu_busy:.0%}"
+    )
 
 
 def _outcome(change: Change) -> str:

@@ -64,8 +64,26 @@ def steady_rates(stage: StageSummary) -> Iterator[str]:
         (rates.tokens_per_second, "{:,.0f} tokens/s"),
         (rates.flops_per_second and rates.flops_per_second / 1e12, "{:,.2f} TFLOP/s"),
         (rates.mfu, "MFU {:.1%}"),
+        (stage.gpu_busy, "gpu_busy {:.0%}"),
     ]
     yield from (form.format(amount) for amount, form in amounts if amount is not None)
+
+
+def gpu_busy_remark(summary: Summary, name: str) -> str | None:
+    """Why the share is missing, or between which ranks it lies."""
+    stage = summary.stages[name]
+    if stage.gpu_busy is None:
+        is_expected = summary.clock == "cuda"
+        return f"gpu_busy is not known: {stage.gpu_busy_reason}." if is_expected else None
+    rows = ((row.stages[name].gpu_busy, row.rank) for row in summary.ranks if name in row.stages)
+    shares = sorted((share, rank) for share, rank in rows if share is not None)
+    if len(shares) < 2:
+        return None
+    (least, first), (most, last) = shares[0], shares[-1]
+    return (
+        f"gpu_busy is from {least:.0%} on rank {first} to {most:.0%} on rank {last}, and includes "
+        "NCCL's waiting."
+    )
 
 
 def headline(finding: Finding) -> str:
@@ -77,5 +95,7 @@ def headline(finding: Finding) -> str:
         return subject
     if "recent_iterations" in finding.evidence:
         return f"{subject}: {finding.share:.0%} of the time now"
-    bound = "up to " * (finding.kind == "launch_bound")
+    # A throttled card's kernels may not all scale with its clock. Format 1 began without a floor.
+    has_no_floor = finding.kind == "launch_bound" and finding.predicted_iter_time is None
+    bound = "up to " * (has_no_floor or finding.kind == "throttled")
     return f"{subject}: {bound}{duration(finding.cost)}, {finding.share:.0%} of the run"

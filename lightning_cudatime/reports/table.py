@@ -51,7 +51,8 @@ class _SummarySheet(Sheet):
         self.add_heading(f"lightning-cudatime: {outline.setting(summary)}")
         for name, stage in outline.measured_stages(summary).items():
             self._add_phases(summary, name, stage)
-            self.add_lines(_remarks(summary, stage), indent=2)
+            remarks = [*_remarks(summary, stage), outline.gpu_busy_remark(summary, name)]
+            self.add_lines(filter(None, remarks), indent=2)
         self._add_run(summary)
         if summary.findings:
             self.add_findings("findings", summary.findings)

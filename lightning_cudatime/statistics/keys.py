@@ -11,7 +11,10 @@ from lightning_cudatime.statistics.tally import Series, Statistic, iterations_in
 
 def epoch_values(of: SeriesKey, series: Series, options: Options) -> dict[str, float]:
     stage, loader = of
-    return reduced_times(of, series.device, options) | {
+    shares = {key(stage, name, loader): it.mean_share() for name, it in series.gauges.items()}
+    return {
+        **reduced_times(of, series.device, options),
+        **{name: share for name, share in shares.items() if share is not None},
         key(stage, "iterations", loader): iterations_in(series.device),
         key(stage, "dropped", loader): iterations_in(series.dropped),
     }

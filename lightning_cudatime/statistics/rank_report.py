@@ -11,7 +11,7 @@ import msgspec
 from lightning_cudatime.marks.cores import Cores
 from lightning_cudatime.phases import Quantity
 from lightning_cudatime.statistics.unsteady import Unsteady
-from lightning_cudatime.summary import HostCost, Input, LoaderStart, Window
+from lightning_cudatime.summary import NOT_RECORDED, Card, HostCost, Input, LoaderStart, Window
 
 QUANTITIES: Final[tuple[Quantity, ...]] = get_args(Quantity)
 
@@ -46,6 +46,8 @@ class StageReport:
     input: Input
     steady: Window | None
     recent: Window | None
+    gpu_busy: float | None = None
+    gpu_busy_reason: str | None = NOT_RECORDED
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class RankReport:
     missed_regions: int
     stages: dict[str, StageReport]
     failures: dict[str, str] = field(default_factory=dict)  # Causes, by the part of the timer
+    card: Card | None = None
 
 
 PackedReport = bytes | memoryview

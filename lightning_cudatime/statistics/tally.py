@@ -5,24 +5,28 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, get_args
+from typing import Final, Literal, NamedTuple, get_args
 
 from lightning_cudatime import _core
 from lightning_cudatime.phases import NAMES, SECONDS_PER_NANOSECOND, WHOLE, Loader, SeriesKey
 
-# The measured iterations on either clock, and the dropped ones on the host's.
-Measure = Literal["device", "host", "dropped"]
+# The measured iterations on either clock, the dropped ones on the host's, and what each rank's
+# gauges have read in an epoch.
+Measure = Literal["device", "host", "dropped", "gauges"]
+
+GPU_BUSY: Final = "gpu_busy"
+_WHOLE_SHARE: Final = 10**9
 
 
 class Key(NamedTuple):
     stage: str
     loader: Loader
     measure: Measure
-    name: str  # Of a phase or a region
+    name: str  # Of a phase, a region or a gauge
 
     @property
     def has_bins(self) -> bool:
-        return self.measure != "host"
+        return self.measure in ("device", "dropped")
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,15 @@ class Statistic:
     @classmethod
     def of(cls, native: _core.Statistic) -> Statistic:
         return cls(native.count, native.sum, native.min, native.max, Counter(native.bins))
+
+    @classmethod
+    def of_share(cls, share: float | None) -> Statistic:
+        """One rank's. An unknown one is negative, so that the minimum tells of it."""
+        parts = -1 if share is None else round(share * _WHOLE_SHARE)
+        return cls(1, parts, parts, parts)
+
+    def mean_share(self) -> float | None:
+        return None if self.min < 0 else self.sum / self.count / _WHOLE_SHARE
 
     def __add__(self, other: Statistic) -> Statistic:
         return Statistic(
@@ -132,6 +145,7 @@ class Series:
     device: dict[str, Statistic] = field(default_factory=dict)
     host: dict[str, Statistic] = field(default_factory=dict)
     dropped: dict[str, Statistic] = field(default_factory=dict)
+    gauges: dict[str, Statistic] = field(default_factory=dict)
 
 
 def iterations_in(times: Mapping[str, Statistic]) -> int:

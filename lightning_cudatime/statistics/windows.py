@@ -32,14 +32,8 @@ class TimedStall:
     name: str | None
 
 
-def window_of(
-    digests: Sequence[Digest],
-    payers: Sequence[Payer],
-    workers: int,
-    stocked: float | None,
-    core_wait: float | None,
-) -> Window | None:
-    """`digests` has one for each of the stage's loaders."""
+def window_of(digests: Sequence[Digest], payers: Sequence[Payer], workers: int) -> Window | None:
+    """`digests` has one for each of the stage's loaders. What no mark tells is left unknown."""
     usual = [digest.usual for digest in digests]
     stalls: dict[tuple[int, int | None], list[Stalls]] = defaultdict(list)
     for digest in digests:
@@ -63,7 +57,9 @@ def window_of(
     ]
     found.sort(key=lambda stall: -stall.excess)
     legs = _legs(usual, payers)
-    return Window(iterations, legs, found[:_MOST_CULPRITS], has_bursts, stocked, core_wait)
+    return Window(
+        iterations, legs, found[:_MOST_CULPRITS], has_bursts, stocked=None, core_wait=None
+    )
 
 
 def timed_stalls(

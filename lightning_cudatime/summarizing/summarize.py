@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from statistics import fmean
 from typing import Literal, get_args
@@ -26,6 +26,7 @@ from lightning_cudatime.summary import (
     RankStage,
     StageSummary,
     Status,
+    StepSettings,
     Summary,
     WarmUp,
 )
@@ -48,6 +49,8 @@ class OwnRun:
     outside: list[HostCost]
     is_ahead_of_others: bool  # It has iterations that it has not shared.
     validation_schedule: dict[str, int | float | str | None]
+    backend: str | None = None
+    step_settings: StepSettings = field(default_factory=StepSettings)
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,8 @@ def summarize(snapshot: Snapshot, posted: Iterable[RankReport] = ()) -> Summary:
         validation_schedule=own.validation_schedule,
         notes=list(_notes(own, stages, reports)),
         findings=[],
+        backend=own.backend,
+        step_settings=own.step_settings,
     )
 
 
@@ -110,6 +115,7 @@ def _stage(
     excess = max((report.unsteady.warm_up_excess for report in reports), default=0)
     distributions = _distributions(series, unsteady, [report.noise for report in reports])
     work = Work.total(report.work for report in reports)
+    gpu_busy, gpu_busy_reason = _gpu_busy(stage, ranks)
     return StageSummary(
         iterations=iterations_in(series.device),
         dropped=iterations_in(series.dropped),
@@ -132,7 +138,21 @@ def _stage(
         input=reports[0].input if reports else Input([], False, None, None),
         throughput=throughput_of(stage, ranks, world, steady=False),
         steady_throughput=throughput_of(stage, ranks, world, steady=True),
+        gpu_busy=gpu_busy,
+        gpu_busy_reason=gpu_busy_reason,
     )
+
+
+def _gpu_busy(stage: str, ranks: Sequence[RankReport]) -> tuple[float | None, str | None]:
+    """The mean over the ranks, or else why one of them does not know its own."""
+    reports = {rank.rank: rank.stages[stage] for rank in ranks if stage in rank.stages}
+    shares = [report.gpu_busy for report in reports.values() if report.gpu_busy is not None]
+    if reports and len(shares) == len(reports):
+        return fmean(shares), None
+    reasons = (it.gpu_busy_reason for it in reports.values() if it.gpu_busy is None)
+    reason = next(reasons, "no rank has reported it")
+    where = [rank for rank, report in reports.items() if report.gpu_busy_reason == reason]
+    return None, reason if len(where) == len(reports) else f"on {rank_list(where)}, {reason}"
 
 
 def _distributions(
@@ -173,7 +193,7 @@ def _rows(reports: Sequence[RankReport]) -> Iterator[RankRow]:
         first, number, quota = report.cores
         cores = min(number / on_cores[report.host, first], (quota or inf) / on_host[report.host])
         stages = {name: _means(stage) for name, stage in report.stages.items()}
-        yield RankRow(report.rank, report.host, report.device, round(cores, 2), stages)
+        yield RankRow(report.rank, report.host, report.device, round(cores, 2), stages, report.card)
 
 
 def _means(stage: StageReport) -> RankStage:
@@ -181,7 +201,11 @@ def _means(stage: StageReport) -> RankStage:
         {name: total / stage.iterations * SECONDS for name, total in sums.items()}
         for sums in (stage.device, stage.host)
     )
-    return RankStage(stage.iterations, stage.dropped, device, host, stage.steady, stage.recent)
+    return RankStage(
+        *(stage.iterations, stage.dropped, device, host, stage.steady, stage.recent),
+        gpu_busy=stage.gpu_busy,
+        gpu_busy_reason=stage.gpu_busy_reason,
+    )
 
 
 def _notes(

@@ -1,5 +1,5 @@
-// A test double of libcuda: streams that run behind the host on a virtual clock, the driver's rules
-// for contexts, events and graph capture, and a count of every call. It says nothing about speed.
+// A test double of libcuda: streams that run behind the host on a virtual clock, each with a launch
+// queue, the driver's rules for contexts, events and graph capture, and a count of every call.
 #include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -9,6 +9,7 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <cstdio>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -44,12 +45,14 @@ struct Stream {
   bool blocking = true;
   bool capturing = false;
   Nanos busy_until = 0;
+  std::deque<Nanos> queue = {};  // When each entry ends
 };
 
 struct Context {
   Stream default_stream;
   int retained = 0;
   bool touched = false;
+  std::map<Nanos, Nanos> kernels;  // From when to when any ran. None of these touch.
 };
 
 struct Event {
@@ -79,6 +82,7 @@ struct Machine {
   int sticky_error = kSuccess;
   Nanos drift_ppm = 0;
   Nanos one_queue = 0;  // As with CUDA_DEVICE_MAX_CONNECTIONS=1.
+  std::size_t queue_depth = 1024;
 } machine;
 
 std::mutex one_at_a_time;
@@ -155,6 +159,34 @@ Stream& stream_of(int device, Stream* stream) {
   return stream != nullptr ? *stream : machine.contexts.at(device).default_stream;
 }
 
+// Blocks the host while the stream's queue is full. Returns when the stream is free for the entry.
+Nanos await_room(Stream& stream) {
+  std::deque<Nanos>& queue = stream.queue;
+  while (!queue.empty() && (queue.front() <= machine.now || queue.size() >= machine.queue_depth)) {
+    machine.now = std::max(machine.now, queue.front());
+    queue.pop_front();
+  }
+  return std::max(machine.now, stream.busy_until);
+}
+
+void add_kernel(std::map<Nanos, Nanos>& kernels, Nanos start, Nanos end) {
+  auto next = kernels.upper_bound(end);
+  while (next != kernels.begin() && std::prev(next)->second >= start) {
+    start = std::min(start, std::prev(next)->first);
+    end = std::max(end, std::prev(next)->second);
+    next = kernels.erase(std::prev(next));
+  }
+  kernels.emplace_hint(next, start, end);
+  // Older than any sample that NVML keeps
+  while (kernels.begin()->second < machine.now - 20'000'000'000) kernels.erase(kernels.begin());
+}
+
+void enqueue(Stream& stream, Nanos without_kernel, Nanos kernel) {
+  const Nanos start = await_room(stream) + without_kernel;
+  stream.queue.push_back(stream.busy_until = start + kernel);
+  if (kernel > 0) add_kernel(stream.context->kernels, start, start + kernel);
+}
+
 }  // namespace
 
 #define LOCK() const std::lock_guard lock(one_at_a_time)
@@ -186,6 +218,12 @@ int cuDeviceGet(int* device, int ordinal) {
   ENTER();
   if (ordinal < 0 || ordinal >= static_cast<int>(machine.contexts.size())) return kInvalidDevice;
   *device = ordinal;
+  return kSuccess;
+}
+
+int cuDeviceGetPCIBusId(char* id, int length, int device) {
+  ENTER();
+  std::snprintf(id, static_cast<std::size_t>(length), "0000:%02X:00.0", 0x17 + device);
   return kSuccess;
 }
 
@@ -272,13 +310,14 @@ int cuEventDestroy_v2(Event* event) {
 
 int cuEventRecord(Event* event, Stream* handle) {
   ENTER();
-  const Stream* stream = resolve(handle);
+  Stream* stream = resolve(handle);
   if (!stream) return kInvalidContext;
   if (!event->alive || event->context != stream->context) return kInvalidHandle;
   if (handle == nullptr && any_capture(true)) return invalidate_capture(kCaptureImplicit);
   event->recorded = true;
   event->captured = stream->capturing;
-  event->done_at = std::max(machine.now, stream->busy_until);
+  event->done_at = await_room(*stream);
+  stream->queue.push_back(event->done_at);
   if (stream->blocking || machine.one_queue) {
     event->done_at = std::max(event->done_at, stream->context->default_stream.busy_until);
   }
@@ -355,6 +394,10 @@ void sim_use_one_queue() {
   LOCK();
   machine.one_queue = 1;
 }
+void sim_set_queue_depth(int entries) {
+  LOCK();
+  machine.queue_depth = static_cast<std::size_t>(entries);
+}
 void sim_fail(const char* call, int skip, int code) {
   LOCK();
   machine.fault = {call, skip, code};
@@ -373,18 +416,46 @@ Stream* sim_new_stream(int device, int blocking) {
   return &machine.streams.emplace_back(Stream{&machine.contexts.at(device), blocking != 0});
 }
 
-void sim_launch(int device, Stream* handle, Nanos time) {
+void sim_enqueue(int device, Stream* stream, Nanos without_kernel, Nanos kernel) {
   LOCK();
-  Stream& stream = stream_of(device, handle);
-  stream.busy_until = std::max(stream.busy_until, machine.now) + time;
+  enqueue(stream_of(device, stream), without_kernel, kernel);
 }
 
-void sim_catch_up(int device) {
+void sim_launch_many(int device, Stream* stream, int count, Nanos kernel, Nanos launch) {
   LOCK();
-  machine.now = std::max(machine.now, stream_of(device, nullptr).busy_until);
-  for (const Stream& stream : machine.streams) {
-    machine.now = std::max(machine.now, stream.busy_until);
+  for (int launched = 0; launched < count; ++launched) {
+    machine.now += launch;
+    enqueue(stream_of(device, stream), 0, kernel);
   }
+}
+
+void sim_wait_for(int device, Stream* waiting, Stream* other) {
+  LOCK();
+  Nanos& until = stream_of(device, waiting).busy_until;
+  until = std::max(until, stream_of(device, other).busy_until);
+}
+
+Nanos sim_free_at(int device, Stream* stream) {
+  LOCK();
+  return std::max(machine.now, stream_of(device, stream).busy_until);
+}
+
+Nanos sim_all_free_at(int device) {
+  LOCK();
+  Nanos time = std::max(machine.now, stream_of(device, nullptr).busy_until);
+  for (const Stream& stream : machine.streams) time = std::max(time, stream.busy_until);
+  return time;
+}
+
+Nanos sim_busy(int device, Nanos from, Nanos to) {
+  LOCK();
+  const std::map<Nanos, Nanos>& kernels = machine.contexts.at(device).kernels;
+  Nanos busy = 0;
+  auto kernel = std::make_reverse_iterator(kernels.lower_bound(to));
+  for (; kernel != kernels.rend() && kernel->second > from; ++kernel) {
+    busy += std::min(kernel->second, to) - std::max(kernel->first, from);
+  }
+  return busy;
 }
 
 Nanos sim_count(const char* name) {

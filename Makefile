@@ -6,16 +6,23 @@ TORCH ?= torch==2.13.0
 
 BIN := $(VENV)/bin
 CORE := $(wildcard csrc/*.h csrc/*/*)
-CPP := $(CORE) tests/simulated_driver/driver.cpp
+CPP := $(CORE) benchmarks/simulator/driver.cpp
 WITH_OLDEST := $(patsubst %,tests/test_%.py,phases step_parts hook_orders logging lifecycle ranks)
 WITH_OLDEST += -k 'not (three and ranks) and not nodes'
 GPUS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())")
 
-.PHONY: demo test test-oldest lint format wheel benchmark scoreboard scale picture
+# `make gpu` has no network to install with, so it takes a Python that has torch as it is.
+HAS_TORCH := $(shell $(PYTHON) -c "import importlib.util as it; it.find_spec('torch') and print(1)")
+RESULTS ?= build/gpu-results.md
+
+.PHONY: demo gpu test test-oldest lint format wheel benchmark scoreboard scale picture
 
 demo: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
 		--nproc-per-node $(patsubst 0,2,$(GPUS)) examples/byte_transformer.py
+
+gpu: $(if $(HAS_TORCH),,$(VENV)/.test-tools)
+	$(if $(HAS_TORCH),$(PYTHON),$(BIN)/python) benchmarks/on_gpu.py $(RESULTS) $(ONLY:%=--only=%)
 
 test: $(VENV)/.test-tools
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
@@ -43,7 +50,7 @@ wheel: $(VENV)/.test-tools
 	$(BIN)/auditwheel show dist/*.whl
 	$(BIN)/twine check --strict dist/*
 
-benchmark: $(VENV)/.benchmark-tools
+benchmark: $(VENV)/.benchmark-ready
 	$(BIN)/python benchmarks/overhead.py
 
 scoreboard: $(VENV)/.installed
@@ -68,6 +75,11 @@ $(VENV)/oldest: requirements/oldest.txt $(VENV)/.torch
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps --target $@ --requirement $<
 
+# PyPI's torchvision does not load beside every build of torch, and then Lightning does not either.
+$(VENV)/.benchmark-ready: $(VENV)/.benchmark-tools
+	$(BIN)/python -c "import torchvision" 2>/dev/null || $(BIN)/pip uninstall --yes torchvision
+	touch $@
+
 $(VENV)/.%-tools: requirements/%.txt $(VENV)/.installed
-	$(BIN)/pip install --quiet --requirement $<
+	$(BIN)/pip install --quiet $(TORCH:%='%') --requirement $<
 	touch $@

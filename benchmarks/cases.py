@@ -33,6 +33,7 @@ class Case:
     phase: str | None = None
     says: str = ""
     fixed: Job | None = None
+    is_floor: bool = False  # The fixed job may be any slower than predicted.
     is_live: bool = False  # Judged by what the file held while the job ran
     also: Callable[[Summary], bool] = lambda _: True
 
@@ -152,7 +153,7 @@ def endless_epochs() -> Iterator[Case]:
 
 def on_a_gpu() -> Iterator[Case]:
     hidden = delayed(GPU, Delay("loader", 30))
-    yield Case("GPU hides the loader", hidden, "compute_bound")
+    yield Case("GPU hides the loader", hidden, "compute_bound", says="healthy")
     yield Case("GPU hides a callback", delayed(GPU, Delay("callback", 30)), "compute_bound")
     yield Case("sync that costs nothing", replace(GPU, reads_loss_in="callback"), "compute_bound")
     yield planted("loader outlasts the GPU", Delay("loader", 80), "input_bound", GPU)
@@ -161,9 +162,26 @@ def on_a_gpu() -> Iterator[Case]:
     nearly = delayed(GPU, Delay("loader", 40))
     syncs = replace(nearly, reads_loss_in="step")
     yield Case("sync in the step", syncs, "host_sync", phase="forward_time", fixed=nearly)
-    cargo = replace(GPU, cargo_bytes=400_000_000)
-    yield Case("400 MB, pageable", cargo, "transfer_bound", says="not pinned", fixed=GPU)
-    yield Case("many tiny kernels", replace(GPU, step_ms=0, depth=100), "launch_bound")
+    in_bar = replace(hidden, prog_bar=True)
+    yield Case("prog_bar=True", in_bar, "host_sync", says="prog_bar=False", fixed=hidden)
+    scaled, unscaled = (replace(hidden, precision=f"{it}-mixed") for it in ("16", "bf16"))
+    yield Case("gradient scaler", scaled, "host_sync", says="gradient scaler", fixed=unscaled)
+    pinned = replace(GPU, cargo_bytes=400_000_000)
+    pageable = replace(pinned, pinned=False)
+    yield Case("400 MB, pageable", pageable, "transfer_bound", says="not pinned", fixed=pinned)
+    tiny = replace(GPU, step_ms=0, depth=100, steps=400)
+    graphed = replace(tiny, is_graphed=True)
+    yield Case(
+        "many tiny kernels", tiny, "launch_bound", says="floor", fixed=graphed, is_floor=True
+    )
+    for place, count, phase in (
+        ("optimizer", 500, "optimizer_time"),
+        ("callback", 6000, "other_time"),
+    ):
+        batched = replace(GPU, spare_in=place, spare_tensors=count)
+        one_by_one = replace(batched, foreach=False)
+        name = f"{place} without foreach"
+        yield Case(name, one_by_one, "launch_bound", phase=phase, says="foreach", fixed=batched)
 
 
 GROUPS = (one_process, where_peers_go_wrong, healthy, slow_ranks, other_ranks, endless_epochs)

@@ -5,14 +5,13 @@ It exits with 1 unless every verdict is right and every prediction within 10%.
 
 import argparse
 import json
-import logging
 import os
 import pickle
 import statistics
 import subprocess
 import sys
 import tempfile
-import warnings
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -47,12 +46,30 @@ def run_all(jobs: Sequence[Job]) -> Results:
     return results
 
 
+class RunOnDemand(dict[Job, dict[str, Any]]):
+    """In this process, so that a time limit or a job that fails spares the cases before it."""
+
+    def __init__(self, *, is_toy: bool) -> None:
+        self._is_toy = is_toy
+        planted.quieten()
+
+    def __missing__(self, job: Job) -> dict[str, Any]:
+        played = job.as_toy() if self._is_toy else job
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                planted.warm_up(played, Path(folder, "warm-up"))
+                self[job] = planted.run(played, Path(folder, "run"))
+        except Exception:  # noqa: BLE001
+            traceback.print_exc()
+            self[job] = {"final": None}
+        return self[job]
+
+
 def play(folder: Path) -> None:
-    for package in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch"):
-        logging.getLogger(package).setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="pytorch_lightning|torch")
+    planted.quieten()
     jobs, results = pickle.loads((folder / "jobs").read_bytes()), []
     is_first = os.environ.get("RANK", "0") == "0"
+    planted.warm_up(jobs[0], folder / "warm-up")
     for number, job in enumerate(jobs, 1):
         if is_first and sys.stderr.isatty():
             print(f"{job.ranks} rank(s): job {number} of {len(jobs)} ", end="\r", file=sys.stderr)
@@ -82,13 +99,14 @@ def score(case: Case, results: Results, *, explains: bool) -> tuple[bool, float 
         str(first[key]) for key in ("kind", "rank", "phase") if first.get(key) is not None
     )
     row, error = f"  {case.name:<34}{verdict or 'none':<33}{'right' if is_right else 'WRONG'}", None
-    if case.fixed and (predicted := first.get("predicted_iter_time")):
-        after = results[case.fixed]["final"]["stages"]["train"]["phases"]["iter_time"][
-            "steady_mean"
-        ]
+    fixed = case.fixed and results[case.fixed]["final"]
+    if fixed and (predicted := first.get("predicted_iter_time")):
+        after = fixed["stages"]["train"]["phases"]["iter_time"]["steady_mean"]
         error = predicted / after - 1
         row += f"{predicted * 1000:10.1f}{after * 1000:10.1f}{error:+8.1%}"
-    print(row)
+        row += " (a floor)" * case.is_floor
+        error = max(error, 0) if case.is_floor else error
+    print(row, flush=True)
     if explains or not is_right:
         for finding in summary["findings"]:
             print(f"      {finding['kind']}, {finding['share']:.0%}: {finding['message']}")
@@ -99,11 +117,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="TEXT", help="in a case's or group's name")
     parser.add_argument("--explain", action="store_true", help="print each finding's message")
+    parser.add_argument("--toy", action="store_true", help="only run the GPU's jobs, on the CPU")
     parser.add_argument("--play", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.play:
         play(arguments.play)
         return
+
+    on_demand = RunOnDemand(is_toy=arguments.toy)
+    if arguments.toy:
+        jobs = {job for case in cases.on_a_gpu() for job in (case.job, case.fixed) if job}
+        ran = sum(bool(on_demand[job]["final"]) for job in jobs)
+        print(f"{ran} of {len(jobs)} jobs ran at toy size on the CPU, where no verdict is judged.")
+        sys.exit(ran < len(jobs))
 
     has_gpu = torch.cuda.is_available()
     groups = {it.__name__: it() for it in (*cases.GROUPS, *[cases.on_a_gpu] * has_gpu)}
@@ -122,11 +148,11 @@ def main() -> None:
 
     scores = []
     for group, members in filter(lambda item: item[1], chosen.items()):
+        jobs = [job for case in members for job in (case.job, case.fixed) if job]
         with busy_machine() if "busy" in group else ExitStack():
-            results = run_all([job for case in members for job in (case.job, case.fixed) if job])
+            results = on_demand if jobs[0].on_gpu else run_all(jobs)
         print(group.replace("_", " "))
         scores += [score(case, results, explains=arguments.explain) for case in members]
-        sys.stdout.flush()
 
     right = sum(is_right for is_right, _ in scores)
     errors = [abs(error) for _, error in scores if error is not None]

@@ -14,6 +14,8 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import replace
+from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
 from time import perf_counter, process_time
@@ -23,7 +25,8 @@ import pytorch_lightning as pl
 import torch
 
 import workloads
-from timers import NO_TIMER, OURS, TIMERS
+from on_gpu import LEFT_OUT
+from timers import NO_PROFILER, NO_TIMER, OURS, TIMERS
 from workloads import Workload
 
 WORKLOADS = {
@@ -33,8 +36,8 @@ WORKLOADS = {
     "transformer": workloads.TRANSFORMER,
 }
 WARM_UP_ROUNDS = 2
-# All processes hold their memory at once, and an 80 GB card has no room for seven large ones.
-ONLY_FOR_SMALL_JOBS = ("empty callback", "SimpleProfiler")
+# All processes hold their memory at once, and an 80 GB card has no room for more large ones.
+ONLY_FOR_SMALL_JOBS = ("empty callback", "SimpleProfiler", NO_PROFILER)
 
 
 class Turn(NamedTuple):
@@ -111,24 +114,36 @@ def busy_share(turns: Sequence[Turn]) -> float:
     return sum(turn.busy_at_rest for turn in turns) / sum(turn.rest for turn in turns)
 
 
+def print_cost(name: str, turns: Sequence[Turn], baseline: Sequence[Turn]) -> float:
+    untimed = statistics.median(turn.step for turn in baseline)
+    differences = [it.step - base.step for it, base in zip(turns, baseline, strict=True)]
+    in_loop, (low, high) = statistics.median(differences), median_interval(differences)
+    # The median misses them, as they work in few of the turns. They work on between turns.
+    in_threads = (busy_share(turns) - busy_share(baseline)) * (untimed + in_loop)
+    added = in_loop + in_threads
+    print(
+        f"  {name:<28}{added * 1e6:+9.1f} us, {added / untimed:+8.2%}: "
+        f"{in_loop * 1e6:+.1f} in the loop ({low * 1e6:+.1f} to {high * 1e6:+.1f}), "
+        f"{in_threads * 1e6:+.1f} on threads"
+    )
+    return added
+
+
 def report(turns: dict[str, list[Turn]]) -> None:
     baseline = turns.pop(NO_TIMER)
     untimed = statistics.median(turn.step for turn in baseline)
-    print(f"  {NO_TIMER:<20}{untimed * 1e6:9.1f} us an iteration")
-    added = {}
-    for timer, its_turns in turns.items():
-        differences = [it.step - base.step for it, base in zip(its_turns, baseline, strict=True)]
-        in_loop, (low, high) = statistics.median(differences), median_interval(differences)
-        # The median misses them, as they work in few of the turns. They work on between turns.
-        in_threads = (busy_share(its_turns) - busy_share(baseline)) * (untimed + in_loop)
-        added[timer] = in_loop + in_threads
-        print(
-            f"  {timer:<20}{added[timer] * 1e6:+9.1f} us, {added[timer] / untimed:+8.2%}: "
-            f"{in_loop * 1e6:+.1f} in the loop ({low * 1e6:+.1f} to {high * 1e6:+.1f}), "
-            f"{in_threads * 1e6:+.1f} on threads"
-        )
+    print(f"  {NO_TIMER:<28}{untimed * 1e6:9.1f} us an iteration")
+    added = {timer: print_cost(timer, its_turns, baseline) for timer, its_turns in turns.items()}
+    ours = {"ours": added[OURS]}
+    if NO_PROFILER in turns:
+        ours["without"] = print_cost("ours, without that saving", turns[OURS], turns[NO_PROFILER])
     for other in ("host timer", "TraceML"):
-        print(f"  {'ours / ' + other:<20}{added[OURS] / added[other]:9.3f}")
+        if other in added:
+            net, *gross = (f"{cost / added[other]:.3f}" for cost in ours.values())
+            without = "".join(f", and {ratio} without the saving" for ratio in gross)
+            print(f"  {'ours / ' + other:<28}{net:>9}{without}")
+    if "TraceML" not in added:
+        print("  TraceML is left out, as it is not installed.")
 
 
 def main() -> None:
@@ -138,12 +153,18 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=12, help="for each set")
     parser.add_argument("--steps", type=int, default=250, help="in a turn; a row comes each 50")
     parser.add_argument("--progress-bar", action="store_true", help="leave Lightning's bar on")
+    parser.add_argument("--toy", action="store_true", help="a few small steps, to rehearse")
     arguments = parser.parse_args()
+    if arguments.toy:
+        arguments.sets, arguments.rounds, arguments.steps = 1, 2, 2
     for name in ("sets", "rounds", "steps"):
         if (count := getattr(arguments, name)) < 1:
             parser.error(f"--{name} must be at least 1, not {count}")
 
-    workload = WORKLOADS[arguments.workload]
+    workload = replace(WORKLOADS[arguments.workload], is_toy=arguments.toy)
+    if arguments.workload == "resnet" and not find_spec("torchvision"):
+        print("ResNet-50 is left out, as torchvision is not installed.")
+        sys.exit(LEFT_OUT)
     try:
         # A process can be a percent faster than its twin for all its life.
         sets = [
@@ -154,6 +175,7 @@ def main() -> None:
         sys.exit("A timer's process has failed; its error is above.")
     # Only now: a process that has started CUDA cannot fork one that uses it.
     hardware = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
+    hardware += " at toy size" * arguments.toy
     print(f"{hardware}, torch {torch.__version__}, Lightning {pl.__version__}")
     print(
         f"{workload.name}: {arguments.sets} x {arguments.rounds} rounds of {arguments.steps} steps"

@@ -2,8 +2,10 @@
 
 import gc
 import json
+import logging
 import time
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -55,6 +57,21 @@ class Job:
     on_gpu: bool = False
     reads_loss_in: str | None = None
     cargo_bytes: int = 0  # Sent to the device with each batch
+    pinned: bool = True
+    prog_bar: bool = False
+    precision: str = "32-true"
+    is_graphed: bool = False
+    # Small tensors for the optimizer, or for an EMA in a callback, to update
+    spare_in: str | None = None
+    spare_tensors: int = 0
+    foreach: bool = True
+
+    def as_toy(self) -> "Job":
+        """The same code in a few small steps on the CPU."""
+        limits = {"steps": 10, "step_ms": 3, "width": 64, "depth": 2, "batch_size": 64}
+        limits |= {"cargo_bytes": 10**6, "spare_tensors": 8}
+        toy = {name: min(getattr(self, name), most) for name, most in limits.items()}
+        return replace(self, on_gpu=False, **toy)
 
     def delay_at(self, place: str, step: int = 0) -> None:
         rank = torch.distributed.get_rank() if self.ranks > 1 else 0
@@ -93,8 +110,9 @@ class Batches(Dataset):
         self.job, self.count = job, count
         self.features = torch.randn(job.batch_size, job.width)
         self.cargo = torch.zeros(job.cargo_bytes, dtype=torch.uint8)
-        if job.on_gpu and not job.cargo_bytes:
+        if job.on_gpu and job.pinned:
             self.features = self.features.pin_memory()
+            self.cargo = self.cargo.pin_memory() if job.cargo_bytes else self.cargo
 
     def __len__(self) -> int:
         return self.count
@@ -129,6 +147,19 @@ class SlowSGD(torch.optim.SGD):
         return loss
 
 
+class SpareAdam(torch.optim.Adam):
+    """Updates the spare tensors too, from gradients that no backward has to make."""
+
+    def __init__(self, module: "Model") -> None:
+        super().__init__([*module.parameters(), *module.spare], foreach=module.job.foreach)
+        self.module = module
+        for tensor in module.spare:
+            tensor.grad = torch.ones_like(tensor)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.module.zero_grad(set_to_none)
+
+
 class Model(pl.LightningModule):
     def __init__(self, job: Job) -> None:
         super().__init__()
@@ -155,6 +186,8 @@ class Model(pl.LightningModule):
             loss.item()
         if self.job.logs_synced:
             self.log("loss", loss, sync_dist=True)
+        if self.job.prog_bar:
+            self.log("loss", loss, prog_bar=True)
         return loss
 
     def _work_in_backward(self, _: Tensor) -> None:
@@ -173,7 +206,12 @@ class Model(pl.LightningModule):
             self.trainer.model.register_comm_hook(None, slow_all_reduce)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return SlowSGD(self)
+        job = self.job
+        self.spare = [torch.ones(64, device=self.device) for _ in range(job.spare_tensors)]
+        if job.is_graphed and job.on_gpu:
+            sample = torch.ones(job.batch_size, job.width, device=self.device)
+            self.network = torch.cuda.make_graphed_callables(self.network, (sample,))
+        return SpareAdam(self) if job.spare_in == "optimizer" else SlowSGD(self)
 
 
 class Housekeeping(pl.Callback):
@@ -181,6 +219,11 @@ class Housekeeping(pl.Callback):
         model.delay_at("callback")
         if model.job.reads_loss_in == "callback":
             outputs["loss"].item()
+        if model.job.spare_in == "callback" and model.job.foreach:
+            torch._foreach_mul_(model.spare, 0.999)
+        elif model.job.spare_in == "callback":
+            for tensor in model.spare:
+                tensor.mul_(0.999)
         if model.job.collects_every and (model.step + 1) % model.job.collects_every == 0:
             gc.collect()
 
@@ -214,6 +257,17 @@ class ReadsLastStep(pl.Callback):
             self.summary = json.loads(self.file.read_text())
 
 
+def quieten() -> None:
+    for package in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch"):
+        logging.getLogger(package).setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="pytorch_lightning|torch")
+
+
+def warm_up(job: Job, folder: Path) -> None:
+    """A process's first steps load kernels and libraries, which would be a finding."""
+    run(replace(job, delays=(), steps=3, epochs=1), folder)
+
+
 def run(job: Job, folder: Path) -> dict[str, Any]:
     """The summary at the end, and the one in the run folder during the last step."""
     timer = CudaIterationTimer(dirpath=folder, print_summary=False)
@@ -225,6 +279,7 @@ def run(job: Job, folder: Path) -> dict[str, Any]:
     trainer = pl.Trainer(
         accelerator="cuda" if job.on_gpu else "cpu",
         devices=job.ranks,
+        precision=job.precision,
         strategy="ddp" if job.ranks > 1 else "auto",
         use_distributed_sampler=False,
         max_epochs=job.epochs,

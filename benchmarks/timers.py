@@ -5,17 +5,32 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Callback
+from pytorch_lightning.profilers import PassThroughProfiler
 
 from host_timer import HostTimer
-from lightning_cudatime import CudaIterationTimer
+from lightning_cudatime import CudaIterationTimer, _core
 
 Settings = dict[str, Any]
 
 NO_TIMER, OURS = "no timer", "CudaIterationTimer"
+NO_PROFILER = "no timer or profiler"
+
+
+class _Skipped(dict[str, _core.Watch]):
+    def __missing__(self, action: str) -> _core.Watch:
+        return self.setdefault(action, _core.Watch((), (), action))
+
+
+def _without_profiler() -> AbstractContextManager[Settings]:
+    """Skips Lightning's idle profiler as our timer does, so that the saving can be taken out."""
+    profiler = PassThroughProfiler()
+    profiler.profile = _Skipped().__getitem__
+    return nullcontext({"profiler": profiler})
 
 
 @contextmanager
@@ -49,9 +64,12 @@ def _traceml() -> Iterator[Settings]:
 TIMERS: dict[str, Callable[[], AbstractContextManager[Settings]]] = {
     NO_TIMER: lambda: nullcontext({}),
     "no timer again": lambda: nullcontext({}),  # Shows what the method itself is off by.
+    NO_PROFILER: _without_profiler,
     "empty callback": lambda: nullcontext({"callbacks": [Callback()]}),
     "host timer": lambda: nullcontext({"callbacks": [HostTimer()]}),
     "SimpleProfiler": lambda: nullcontext({"profiler": "simple"}),
     "TraceML": _traceml,
     OURS: lambda: nullcontext({"callbacks": [CudaIterationTimer()]}),
 }
+if not find_spec("traceml_ai"):
+    del TIMERS["TraceML"]

@@ -1,7 +1,5 @@
 """The jobs that the cost of a timer is measured on. Their loaders cost next to nothing."""
 
-import logging
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,36 +10,40 @@ from pytorch_lightning.loggers import CSVLogger
 from torch import nn
 from torch.utils.data import DataLoader
 
+from planted import quieten
+
 Batch = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Workload:
     name: str
-    make: Callable[[], tuple[nn.Module, Batch]]
+    make: Callable[[bool], tuple[nn.Module, Batch]]  # Told whether to make a toy
     precision: str = "32-true"
     steps_in_an_epoch: int = 10**7
     is_large: bool = False  # Over 10 GiB on the GPU
+    is_toy: bool = False
 
 
 def _batch(inputs: torch.Tensor) -> Batch:
     return {"image": inputs, "label": torch.randint(10, (len(inputs),))}
 
 
-def _mlp() -> tuple[nn.Module, Batch]:
+def _mlp(_is_toy: bool) -> tuple[nn.Module, Batch]:
     network = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
     return network, _batch(torch.randn(16, 32))
 
 
-def _resnet() -> tuple[nn.Module, Batch]:
+def _resnet(is_toy: bool) -> tuple[nn.Module, Batch]:
     from torchvision.models import resnet50
 
     torch.backends.cudnn.benchmark = True
-    return resnet50().to(memory_format=torch.channels_last), _batch(torch.randn(256, 3, 224, 224))
+    images = torch.randn((2, 3, 32, 32) if is_toy else (256, 3, 224, 224))
+    return resnet50().to(memory_format=torch.channels_last), _batch(images)
 
 
-def _transformer() -> tuple[nn.Module, Batch]:
-    width, length = 768, 512
+def _transformer(is_toy: bool) -> tuple[nn.Module, Batch]:
+    width, length, size = (24, 4, 2) if is_toy else (768, 512, 48)
     layer = nn.TransformerEncoderLayer(width, 12, 4 * width, batch_first=True)
     network = nn.Sequential(
         nn.Embedding(32_768, width),
@@ -49,7 +51,7 @@ def _transformer() -> tuple[nn.Module, Batch]:
         nn.Flatten(),
         nn.Linear(width * length, 10),
     )
-    return network, _batch(torch.randint(32_768, (48, length)))
+    return network, _batch(torch.randint(32_768, (size, length)))
 
 
 MLP = Workload("Tiny MLP", _mlp)
@@ -90,17 +92,15 @@ class _Repeated:
 
 def train(workload: Workload, before_step: Callable[[], bool], **settings: Any) -> None:
     """Logs to the current folder. The step for which `before_step` returns False is the last."""
-    for package in ("pytorch_lightning", "lightning_fabric", "lightning.pytorch"):
-        logging.getLogger(package).setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module="pytorch_lightning")
+    quieten()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    network, batch = workload.make()
+    network, batch = workload.make(workload.is_toy)
     if on_gpu := torch.cuda.is_available():
         batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
     trainer = pl.Trainer(
         accelerator="cuda" if on_gpu else "cpu",
-        precision=workload.precision,
+        precision="32-true" if workload.is_toy else workload.precision,
         max_epochs=-1,
         logger=CSVLogger("."),
         enable_checkpointing=False,

@@ -1,11 +1,13 @@
-"""The scoreboard runs, and can give a wrong mark. What it measures is no matter for a test."""
+"""The benchmarks run, and can give a wrong mark. What they measure is no matter for a test."""
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
 
+import on_gpu
 from cases import HEALTHY, Case
 
 SCRIPT = Path(__file__).parents[1] / "benchmarks" / "diagnosis.py"
@@ -38,3 +40,22 @@ def test_one_case_from_start_to_end():
     printed = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
     assert "transfer_bound transfer_time" in printed
     assert "Predictions within 10%" in printed
+
+
+def test_gpu_harness_goes_on_after_a_failure_and_a_hang_and_keeps_its_deadline():
+    hangs = "import subprocess, sys; print('before', flush=True); subprocess.run(['sleep', '600'])"
+    parts = [
+        on_gpu.Part("fails", 60, ["-c", "raise SystemExit(3)"]),
+        on_gpu.Part("hangs", 2, ["-c", hangs]),
+        on_gpu.Part("works", 60, ["-c", "print('a figure')"]),
+    ]
+    written = []
+    assert not on_gpu.run_all(parts, time.monotonic() + 200, written.append)
+    text = "".join(written)
+    for expected in ("| fails | FAILED with status 3", "before", "| hangs | stopped after 2 s"):
+        assert expected in text
+    assert ("a figure" in text, "| works | passed" in text) == (True, True)
+
+    assert on_gpu.run_all(parts[2:], time.monotonic() + 200, written.append)
+    assert not on_gpu.run_all(parts[2:], time.monotonic(), written.append)
+    assert "no time was left" in written[-1]

@@ -1,16 +1,29 @@
-"""Real GPU work of known length."""
+"""Real GPU work of known length. Without a card it is simulated, to rehearse the tests."""
+
+import time
 
 import torch
 from torch.utils.data import DataLoader
 
+import planted
 from jobs import Model, slow_backward
-from planted import spin
+from simulator import tensors, virtual_time
+
+HAS_CARD = torch.cuda.is_available()
+DEVICE = "cuda" if HAS_CARD else "cpu"
+ON_DEVICE = {"accelerator": DEVICE, "devices": 1}
+
+spin = planted.spin if HAS_CARD else virtual_time.gpu
+pause = (lambda ms: time.sleep(ms / 1000)) if HAS_CARD else virtual_time.host
+synchronize = torch.cuda.synchronize if HAS_CARD else virtual_time.sync
 
 
 def batches(count, rows=2, pinned=True):
     """A loader that costs nothing. A row is 16 bytes."""
     batch = torch.ones(rows, 4)
-    return DataLoader([batch.pin_memory() if pinned else batch] * count, batch_size=None)
+    if pinned:
+        batch = batch.pin_memory() if HAS_CARD else batch.as_subclass(tensors.Pinned)
+    return DataLoader([batch] * count, batch_size=None)
 
 
 class Spins(Model):

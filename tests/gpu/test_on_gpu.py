@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -15,25 +16,46 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import DataLoader
 
 from jobs import fit, hooks, slow_backward, summarize
-from kernels import Spins, SpinsInEachPart, batches
+from kernels import (
+    DEVICE,
+    HAS_CARD,
+    ON_DEVICE,
+    Spins,
+    SpinsInEachPart,
+    batches,
+    pause,
+    spin,
+    synchronize,
+)
 from lightning_cudatime import CudaIterationTimer, LoopTimer, load, region
 from lightning_cudatime.engine import saving
 from lightning_cudatime.marks import clocks
 from lightning_cudatime.phases import COMPUTE, DATA, ITERATION
-from planted import spin
 from saved_runs import saved
 from torchrun import torchrun
+from two_ranks import as_its_own_host
 
 pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU"),
+    pytest.mark.skipif(
+        not (HAS_CARD or os.environ.get("CUDATIME_REHEARSAL")), reason="needs an NVIDIA GPU"
+    ),
     pytest.mark.xdist_group("gpu"),  # Two tests at once would share the card.
 ]
+needs_a_card = pytest.mark.skipif(not HAS_CARD, reason="cannot be rehearsed without a card")
+
+
+@pytest.fixture(autouse=True)
+def _card(request):
+    """A real one is warmed up, so that no test pays for loading kernels."""
+    if not HAS_CARD:
+        request.getfixturevalue("cuda")
+    fit(SpinsInEachPart(1), batches(2), **ON_DEVICE)
 
 
 def typical_ms(model, loader, *callbacks, **arguments):
     """Trains on the GPU, and returns the median iteration's phases. Warm-up does not move them."""
     callbacks = [CudaIterationTimer(), *callbacks]
-    arguments |= {"accelerator": "cuda", "devices": 1, "log_every_n_steps": 1}
+    arguments |= {**ON_DEVICE, "log_every_n_steps": 1}
     logger = fit(model, loader, callbacks=callbacks, **arguments)
     assert (logger.last["train/iterations"], logger.last["train/dropped"]) == (len(loader), 0)
     return {
@@ -98,7 +120,7 @@ def test_regions():
 
 def test_tokens_are_counted_on_the_device_without_a_wait():
     timer = CudaIterationTimer(length_fn=torch.sum)
-    summary = summarize(Spins(50), batches(10), timer=timer, accelerator="cuda", devices=1)
+    summary = summarize(Spins(50), batches(10), timer=timer, **ON_DEVICE)
     train = summary.stages["train"]
     assert train.throughput.tokens_per_second == pytest.approx(8 / train.phases["iter_time"].mean)
     (own,) = (cost for cost in train.host_costs if cost.name == "CudaIterationTimer")
@@ -106,6 +128,7 @@ def test_tokens_are_counted_on_the_device_without_a_wait():
     assert sum(summary.run.values()) == pytest.approx(2 * summary.run["wall"])
 
 
+@needs_a_card
 def test_kernel_on_another_stream_is_not_counted():
     side = torch.cuda.Stream()
 
@@ -127,7 +150,7 @@ class SlowLoader:
 
     def __iter__(self):
         for batch in self.batches:
-            time.sleep(self.ms / 1000)
+            pause(self.ms)
             yield batch
 
 
@@ -142,7 +165,7 @@ def test_loader_that_starves_the_gpu_shows():
 
 
 def test_plain_loop():
-    model = torch.nn.Linear(4, 1).cuda()
+    model = torch.nn.Linear(4, 1).to(DEVICE)
     with LoopTimer(model, reduce_fx="p50") as timer:
         for _ in timer.wrap(batches(20)):
             with timer.phase("forward"):
@@ -154,6 +177,7 @@ def test_plain_loop():
     assert 1000 * times["train/other_time_p50"] == pytest.approx(3, rel=0.05)
 
 
+@needs_a_card
 def test_run_is_saved_while_the_host_waits_for_the_gpu(monkeypatch):
     monkeypatch.setattr(saving, "_INTERVAL_SECONDS", 0.1)
     saves = set()
@@ -171,10 +195,11 @@ def test_run_is_saved_while_the_host_waits_for_the_gpu(monkeypatch):
         watcher.join()
 
     waits = hooks(on_train_batch_start=wait_for_long_kernel)
-    saved("run", Spins(10), batches(1), callbacks=[waits], accelerator="cuda", devices=1)
+    saved("run", Spins(10), batches(1), callbacks=[waits], **ON_DEVICE)
     assert len(saves) > 10
 
 
+@needs_a_card
 def test_pinned_copies_agree_with_the_profiler():
     loader = batches(12, rows=2**24)
     with profile(activities=[ProfilerActivity.CUDA]) as profiled:
@@ -186,6 +211,7 @@ def test_pinned_copies_agree_with_the_profiler():
     assert times["transfer"] == pytest.approx(statistics.median(copies), rel=0.02)
 
 
+@needs_a_card
 def test_pageable_copy_does_not_hold_the_previous_step():
     times = typical_ms(Spins(100), batches(10, rows=2**22, pinned=False))
     assert times["transfer"] < 40  # The host spends over 100 ms there.
@@ -195,13 +221,13 @@ def test_pageable_copy_does_not_hold_the_previous_step():
 def test_lead_is_the_queued_work():
     recorder = clocks.open_timebase(torch.device("cuda", 0)).recorder
     spin(1)
-    torch.cuda.synchronize()
+    synchronize()
     recorder.begin(DATA)
     recorder.mark(COMPUTE)
     spin(50)
     recorder.count(("train", None))
     recorder.end()
-    torch.cuda.synchronize()
+    synchronize()
     recorder.poll()
     legs = recorder.digest(("train", None), 0).usual.legs
     recorder.close()
@@ -212,17 +238,17 @@ def test_lead_is_the_queued_work():
 def findings_with_a_loader_of_30_ms(*callbacks):
     class Fetches(SpinsInEachPart):
         def on_before_batch_transfer(self, batch, dataloader_idx):
-            time.sleep(0.030)
+            pause(30)
             return batch
 
-    arguments = {"callbacks": callbacks, "accelerator": "cuda", "devices": 1}
-    findings = summarize(Fetches(24), batches(100), **arguments).findings
-    return [finding for finding in findings if finding.kind != "startup_bound"]
+    arguments = {"callbacks": callbacks, **ON_DEVICE}
+    return summarize(Fetches(24), batches(80), **arguments).findings
 
 
 def test_sync_that_exposes_the_loader():
-    assert {finding.kind for finding in findings_with_a_loader_of_30_ms()} <= {"compute_bound"}
-    reads = hooks("Reads", on_train_batch_end=lambda _: torch.cuda.synchronize())
+    (finding,) = findings_with_a_loader_of_30_ms()
+    assert (finding.kind, finding.message[:19]) == ("compute_bound", "The run is healthy.")
+    reads = hooks("Reads", on_train_batch_end=lambda _: synchronize())
     first, second = findings_with_a_loader_of_30_ms(reads)
     assert (first.kind, first.evidence["name"], second.kind) == (
         "host_sync",
@@ -232,13 +258,34 @@ def test_sync_that_exposes_the_loader():
     assert first.predicted_iter_time == pytest.approx(0.050, rel=0.1)
 
 
+def test_busy_share_of_a_gpu_that_works_half_the_time():
+    reads = hooks(on_train_batch_end=lambda _: (synchronize(), pause(30)))
+    summary = summarize(Spins(30), batches(80), callbacks=[reads], **ON_DEVICE)
+    train, (row,) = summary.stages["train"], summary.ranks
+    assert train.gpu_busy_reason is None
+    assert train.gpu_busy == pytest.approx(0.030 / train.phases["iter_time"].steady_mean, abs=0.04)
+    use = row.stages["train"].steady.gpu
+    assert use.kernel_time == pytest.approx(0.030, abs=use.noise + 0.001)
+    assert 0 < use.clock <= row.card.max_clock
+
+
+@needs_a_card
+def test_copies_are_not_busy_and_run_at_the_links_rate():
+    summary = summarize(Spins(10), batches(150, rows=2**26), **ON_DEVICE)
+    train = summary.stages["train"]
+    whole, copy = (train.phases[name].steady_mean for name in ("iter_time", "transfer_time"))
+    assert train.gpu_busy == pytest.approx(0.010 / whole, abs=0.06)
+    assert 2**30 / copy == pytest.approx(summary.ranks[0].card.link_rate, rel=0.2)
+
+
 @pytest.mark.parametrize("pinned", [False, True])
 def test_batch_is_weighed_before_its_transfer(pinned):
-    summary = summarize(Spins(1), batches(10, 1000, pinned), accelerator="cuda", devices=1)
+    summary = summarize(Spins(1), batches(10, 1000, pinned), **ON_DEVICE)
     found = summary.stages["train"].input
     assert (found.batch_bytes, found.pinned) == (16_000, pinned)
 
 
+@needs_a_card
 def test_marking_and_polling_inside_a_capture_leave_it_valid():
     recorder = clocks.open_timebase(torch.device("cuda", 0)).recorder
     graph, replays = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
@@ -257,6 +304,7 @@ def test_marking_and_polling_inside_a_capture_leave_it_valid():
     assert (epoch.dropped[ITERATION].count, epoch.device) == (1, {})
 
 
+@needs_a_card
 def test_saving_inside_a_capture_leaves_it_valid(monkeypatch):
     class Captures(Spins):
         def training_step(self, batch, batch_idx):
@@ -270,11 +318,12 @@ def test_saving_inside_a_capture_leaves_it_valid(monkeypatch):
 
     monkeypatch.setattr(saving, "_INTERVAL_SECONDS", 0.02)
     model = Captures(20)
-    saved("run", model, batches(9), accelerator="cuda", devices=1)
+    saved("run", model, batches(9), **ON_DEVICE)
     assert model.replays.item() == 1
     assert 1000 * statistics.median(load("run").series["compute_time"]) == about(20)
 
 
+@needs_a_card
 def test_graph_capture_and_replay():
     class Replays(Spins):
         def training_step(self, batch, batch_idx):
@@ -292,6 +341,7 @@ def test_graph_capture_and_replay():
     assert model.replays.item() == 10
 
 
+@needs_a_card
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
 def test_torch_compile(mode):
     class Compiled(Spins):
@@ -310,7 +360,9 @@ def collect_garbage(worker):
     gc.collect()
 
 
+@needs_a_card
 def test_forked_workers():
+    gc.collect()  # A child that frees an earlier test's pinned memory aborts, in torch's own code.
     loader = DataLoader(
         torch.ones(16, 4),
         batch_size=2,
@@ -337,16 +389,13 @@ assert not torch._C._cuda_hasPrimaryContext(0)
 
 
 def test_two_nccl_ranks_agree(tmp_path):
-    def as_its_own_host(node):  # NCCL refuses two ranks of one host on one card.
-        return {"NCCL_HOSTID": f"node{node}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-
     script = Path(__file__).with_name("nccl_job.py")
     torchrun(script, tmp_path, nodes=2, per_node=1, node_environment=as_its_own_host)
     first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
     assert first == second
-    assert first["backend"] == "nccl"
+    assert first["backend"] == ("nccl" if HAS_CARD else "gloo")
     metrics = first["metrics"]
-    assert (metrics["train/iterations"], metrics["validation/iterations"]) == (12, 7)
+    assert (metrics["train/iterations"], metrics["validation/iterations"]) == (24, 7)
     assert metrics["validation/iter_time_sum"] == pytest.approx(7 * metrics["validation/iter_time"])
     assert metrics["train/sync_time_p50"] > 0
     # The ranks share one card in time slices, so only the host's delay is of known length.

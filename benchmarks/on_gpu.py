@@ -1,0 +1,151 @@
+"""All that needs a card, in under nine minutes and without a network, the most important first.
+
+Each part has its own time limit, and the next runs whatever became of it. With no card, all is
+rehearsed at toy size on the CPU. This file builds the package, and so does not import it.
+"""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+MOST_SECONDS = 520
+LEFT_OUT = 77  # The exit status of a part that lacks an optional package
+SECONDS_TO_END = 5  # For torchrun to end its workers, which are in sessions of their own
+REHEARSAL_PATIENCE = 4  # It may be on two busy cores.
+REHEARSAL = (
+    "**A rehearsal at toy size on the CPU, as there is no card. No figure below is a GPU's.**"
+)
+
+DESCRIBE = """
+import os, sys, torch, pytorch_lightning as pl
+cards = [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]
+print(f"{len(cards)} x {cards[0]}, CUDA {torch.version.cuda}" if cards else "No GPU", end="; ")
+print(f"{os.cpu_count()} cores; Python {sys.version.split()[0]}", end=", ")
+print(f"torch {torch.__version__}, Lightning {pl.__version__}")
+"""
+
+Write = Callable[[str], object]
+
+
+class Part(NamedTuple):
+    title: str
+    seconds: float
+    arguments: Sequence[str | Path]  # Of Python
+
+
+def parts(site: Path, wheels: Path, *, is_rehearsal: bool) -> Iterator[Part]:
+    def benchmark(script: str, *arguments: str) -> list[str | Path]:
+        return [ROOT / "benchmarks" / script, *arguments, *["--toy"] * is_rehearsal]
+
+    install = ["install", "--quiet", "--no-build-isolation", "--no-index", "--no-deps"]
+    yield Part("Build", 90, ["-m", "pip", *install, "--target", site, ROOT, *wheels.glob("*.whl")])
+    pytest = ["-m", "pytest", ROOT / "tests/gpu", "--tb=short", "--no-header", "--timeout=100"]
+    yield Part("Tests", 170, [*pytest, "-p", "no:cacheprovider", "--disable-warnings", "-v"])
+    yield Part("The demo on two ranks", 70, [ROOT / "benchmarks/two_ranks.py"])
+    yield Part("Against torch.profiler", 80, benchmark("against_profiler.py"))
+    yield Part("Planted jobs, and their fixes", 150, benchmark("diagnosis.py", "--only=on_a_gpu"))
+    yield Part("A mark, and a reading of NVML", 30, [ROOT / "benchmarks/marks.py"])
+    yield Part("Overhead, tiny MLP", 60, benchmark("overhead.py", "--sets=1", "--rounds=10"))
+    for job in ("resnet", "transformer"):
+        turns = "--sets=1", "--rounds=4", "--steps=10"
+        yield Part(f"Overhead, {job}", 60, benchmark("overhead.py", job, *turns))
+
+
+def run_all(all_parts: Iterable[Part], deadline: float, write: Write, **options: object) -> bool:
+    """Says whether none has failed. `options` are those of `subprocess.Popen`."""
+    outcomes = {}
+    for part in all_parts:
+        write(f"\n## {part.title}\n\n")
+        start = time.monotonic()
+        if (seconds := min(part.seconds, deadline - start - SECONDS_TO_END)) > 0:
+            write("```text\n")
+            outcome = _run(part.arguments, seconds, write, options)
+            write("```\n\n")
+        else:
+            outcome = "not run, as no time was left"
+        outcomes[part.title] = outcome, time.monotonic() - start
+        write(f"This part: {outcome}.\n")
+    write("\n## In all\n\n| Part | Outcome | Seconds |\n| --- | --- | --- |\n")
+    for title, (outcome, seconds) in outcomes.items():
+        write(f"| {title} | {outcome} | {seconds:.0f} |\n")
+    return all(outcome in ("passed", "left out") for outcome, _ in outcomes.values())
+
+
+def _run(arguments: Sequence[str | Path], seconds: float, write: Write, options: dict) -> str:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+    process = subprocess.Popen(
+        [sys.executable, *arguments], start_new_session=True, **pipes, **options
+    )
+    copier = threading.Thread(target=lambda: list(map(write, process.stdout)), daemon=True)
+    copier.start()
+    try:
+        status = process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return f"stopped after {seconds:.0f} s"
+    finally:
+        _end(process)
+        copier.join(1)
+    return {0: "passed", LEFT_OUT: "left out"}.get(status, f"FAILED with status {status}")
+
+
+def _end(process: subprocess.Popen) -> None:
+    """With all that it has started, which would stay on the card."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGTERM)
+        end = time.monotonic() + SECONDS_TO_END
+        while time.monotonic() < end:
+            process.poll()
+            os.killpg(process.pid, 0)
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="the Markdown file to write")
+    parser.add_argument("--wheels", type=Path, default=ROOT / "wheels", help="of what is missing")
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="build, and parts with this title"
+    )
+    arguments, start = parser.parse_args(), time.monotonic()
+    machine = subprocess.run([sys.executable, "-c", DESCRIBE], stdout=subprocess.PIPE, text=True)
+    if machine.returncode:
+        sys.exit(f"{sys.executable} cannot import torch and pytorch_lightning; its error is above.")
+    is_rehearsal = machine.stdout.startswith("No GPU")
+    patience = REHEARSAL_PATIENCE if is_rehearsal else 1
+
+    arguments.results.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder, arguments.results.open("w") as results:
+
+        def write(text: str) -> None:
+            for file in (results, sys.stdout):
+                print(text, end="", file=file, flush=True)
+
+        site = Path(folder, "site")
+        environment = os.environ | {"PYTHONUNBUFFERED": "1", "CUDATIME_REHEARSAL": "1"}
+        for name, first in {"PYTHONPATH": site, "PATH": Path(sys.executable).parent}.items():
+            environment[name] = os.pathsep.join(filter(None, (str(first), os.environ.get(name))))
+        build, *others = parts(site, arguments.wheels.resolve(), is_rehearsal=is_rehearsal)
+        chosen = [build, *(it for it in others if arguments.only.lower() in it.title.lower())]
+        write(f"# make gpu, {time.strftime('%Y-%m-%d')}\n\n{machine.stdout}")
+        write(f"\n{REHEARSAL}\n" * is_rehearsal)
+        chosen = [part._replace(seconds=part.seconds * patience) for part in chosen]
+        deadline = start + MOST_SECONDS * patience
+        has_passed = run_all(chosen, deadline, write, cwd=folder, env=environment)
+        write(f"\nIt took {time.monotonic() - start:.0f} s. {REHEARSAL * is_rehearsal}\n")
+    print(f"The results are in {arguments.results}")
+    sys.exit(not has_passed)
+
+
+if __name__ == "__main__":
+    main()

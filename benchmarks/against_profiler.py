@@ -23,20 +23,20 @@ from planted import Delay, Job
 MOST_PHASE_ERROR = 0.05
 MOST_BUSY_ERROR = 0.05
 
-BUSY = Job(on_gpu=True, step_ms=0, width=4096, depth=8, batch_size=2048, steps=110)
+BUSY = Job(on_gpu=True, step_ms=0, width=4096, depth=8, batch_size=2048, steps=260)
 JOBS = {
     "large matrices": BUSY,
     "the same, starved by a loader and a pageable copy": replace(
-        BUSY, delays=(Delay("loader", 60),), pinned=False, steps=60
+        BUSY, delays=(Delay("loader", 60),), pinned=False, steps=130
     ),
     "small matrices, and Python in forward": Job(
-        (Delay("forward", 10),),
+        (Delay("forward", 20),),
         on_gpu=True,
         step_ms=0,
         width=1024,
         depth=12,
         batch_size=1024,
-        steps=300,
+        steps=350,
     ),
 }
 OURS = {"data": "data_time", "transfer": "transfer_time", "forward": "forward_time"}

@@ -33,7 +33,7 @@ class Case:
     phase: str | None = None
     says: str = ""
     fixed: Job | None = None
-    is_floor: bool = False  # The fixed job may be any slower than predicted.
+    bound: str = ""  # "floor" or "ceiling", if the prediction is only that
     is_live: bool = False  # Judged by what the file held while the job ran
     also: Callable[[Summary], bool] = lambda _: True
 
@@ -151,17 +151,23 @@ def endless_epochs() -> Iterator[Case]:
     yield Case("rank 2 turns slow, named live", later, "straggler", 2, "forward_time", is_live=True)
 
 
+def _has_a_sync_in_forward(summary: Summary) -> bool:
+    return ("host_sync", "forward_time") in (
+        (it["kind"], it["phase"]) for it in summary["findings"]
+    )
+
+
 def on_a_gpu() -> Iterator[Case]:
     hidden = delayed(GPU, Delay("loader", 30))
-    yield Case("GPU hides the loader", hidden, "compute_bound", says="healthy")
+    long_enough = replace(hidden, steps=200)  # For five samples of NVML, at one a second
+    yield Case("GPU hides the loader", long_enough, "compute_bound", says="healthy")
     yield Case("GPU hides a callback", delayed(GPU, Delay("callback", 30)), "compute_bound")
     yield Case("sync that costs nothing", replace(GPU, reads_loss_in="callback"), "compute_bound")
     yield planted("loader outlasts the GPU", Delay("loader", 80), "input_bound", GPU)
     syncs = replace(hidden, reads_loss_in="callback")
     yield Case("sync in a callback", syncs, "host_sync", says="Housekeeping", fixed=hidden)
-    nearly = delayed(GPU, Delay("loader", 40))
-    syncs = replace(nearly, reads_loss_in="step")
-    yield Case("sync in the step", syncs, "host_sync", phase="forward_time", fixed=nearly)
+    syncs = delayed(GPU, Delay("loader", 40), steps=170, reads_loss_in="step")
+    yield Case("sync in the step", syncs, "input_bound", fixed=GPU, also=_has_a_sync_in_forward)
     in_bar = replace(hidden, prog_bar=True)
     yield Case("prog_bar=True", in_bar, "host_sync", says="prog_bar=False", fixed=hidden)
     scaled, unscaled = (replace(hidden, precision=f"{it}-mixed") for it in ("16", "bf16"))
@@ -169,10 +175,10 @@ def on_a_gpu() -> Iterator[Case]:
     pinned = replace(GPU, cargo_bytes=400_000_000)
     pageable = replace(pinned, pinned=False)
     yield Case("400 MB, pageable", pageable, "transfer_bound", says="not pinned", fixed=pinned)
-    tiny = replace(GPU, step_ms=0, depth=100, steps=400)
+    tiny = replace(GPU, step_ms=0, depth=100, steps=600)
     graphed = replace(tiny, is_graphed=True)
     yield Case(
-        "many tiny kernels", tiny, "launch_bound", says="floor", fixed=graphed, is_floor=True
+        "many tiny kernels", tiny, "launch_bound", says="floor", fixed=graphed, bound="floor"
     )
     for place, count, phase in (
         ("optimizer", 500, "optimizer_time"),
@@ -181,7 +187,15 @@ def on_a_gpu() -> Iterator[Case]:
         batched = replace(GPU, spare_in=place, spare_tensors=count)
         one_by_one = replace(batched, foreach=False)
         name = f"{place} without foreach"
-        yield Case(name, one_by_one, "launch_bound", phase=phase, says="foreach", fixed=batched)
+        yield Case(
+            name,
+            one_by_one,
+            "launch_bound",
+            phase=phase,
+            says="foreach",
+            fixed=batched,
+            bound="ceiling",
+        )
 
 
 GROUPS = (one_process, where_peers_go_wrong, healthy, slow_ranks, other_ranks, endless_epochs)

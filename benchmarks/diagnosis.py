@@ -104,8 +104,9 @@ def score(case: Case, results: Results, *, explains: bool) -> tuple[bool, float 
         after = fixed["stages"]["train"]["phases"]["iter_time"]["steady_mean"]
         error = predicted / after - 1
         row += f"{predicted * 1000:10.1f}{after * 1000:10.1f}{error:+8.1%}"
-        row += " (a floor)" * case.is_floor
-        error = max(error, 0) if case.is_floor else error
+        if case.bound:
+            row += f" (a {case.bound})"
+            error = {"floor": max, "ceiling": min}[case.bound](error, 0)
     print(row, flush=True)
     if explains or not is_right:
         for finding in summary["findings"]:

@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 MOST_SECONDS = 520
+BUILD = "Build"
 LEFT_OUT = 77  # The exit status of a part that lacks an optional package
 SECONDS_TO_END = 5  # For torchrun to end its workers, which are in sessions of their own
 REHEARSAL_PATIENCE = 4  # It may be on two busy cores.
@@ -27,11 +28,11 @@ REHEARSAL = (
 )
 
 DESCRIBE = """
-import os, sys, torch, pytorch_lightning as pl
+import os, sys, torch
 cards = [torch.cuda.get_device_name(n) for n in range(torch.cuda.device_count())]
 print(f"{len(cards)} x {cards[0]}, CUDA {torch.version.cuda}" if cards else "No GPU", end="; ")
 print(f"{os.cpu_count()} cores; Python {sys.version.split()[0]}", end=", ")
-print(f"torch {torch.__version__}, Lightning {pl.__version__}")
+print(f"torch {torch.__version__}")
 """
 
 Write = Callable[[str], object]
@@ -48,7 +49,10 @@ def parts(site: Path, wheels: Path, *, is_rehearsal: bool) -> Iterator[Part]:
         return [ROOT / "benchmarks" / script, *arguments, *["--toy"] * is_rehearsal]
 
     install = ["install", "--quiet", "--no-build-isolation", "--no-index", "--no-deps"]
-    yield Part("Build", 90, ["-m", "pip", *install, "--target", site, ROOT, *wheels.glob("*.whl")])
+    install = ["-m", "pip", *install, "--target", site]
+    if brought := sorted(wheels.glob("*.whl")):
+        yield Part(f"{BUILD}: the wheels", 40, [*install, *brought])
+    yield Part(BUILD, 90, [*install, ROOT])
     pytest = ["-m", "pytest", ROOT / "tests/gpu", "--tb=short", "--no-header", "--timeout=100"]
     yield Part("Tests", 170, [*pytest, "-p", "no:cacheprovider", "--disable-warnings", "-v"])
     yield Part("The demo on two ranks", 70, [ROOT / "benchmarks/two_ranks.py"])
@@ -120,7 +124,7 @@ def main() -> None:
     arguments, start = parser.parse_args(), time.monotonic()
     machine = subprocess.run([sys.executable, "-c", DESCRIBE], stdout=subprocess.PIPE, text=True)
     if machine.returncode:
-        sys.exit(f"{sys.executable} cannot import torch and pytorch_lightning; its error is above.")
+        sys.exit(f"{sys.executable} cannot import torch; its error is above.")
     is_rehearsal = machine.stdout.startswith("No GPU")
     patience = REHEARSAL_PATIENCE if is_rehearsal else 1
 
@@ -133,10 +137,14 @@ def main() -> None:
 
         site = Path(folder, "site")
         environment = os.environ | {"PYTHONUNBUFFERED": "1", "CUDATIME_REHEARSAL": "1"}
-        for name, first in {"PYTHONPATH": site, "PATH": Path(sys.executable).parent}.items():
+        tools = f"{Path(sys.executable).parent}{os.pathsep}{site / 'bin'}"
+        for name, first in {"PYTHONPATH": site, "PATH": tools}.items():
             environment[name] = os.pathsep.join(filter(None, (str(first), os.environ.get(name))))
-        build, *others = parts(site, arguments.wheels.resolve(), is_rehearsal=is_rehearsal)
-        chosen = [build, *(it for it in others if arguments.only.lower() in it.title.lower())]
+        chosen = [
+            part
+            for part in parts(site, arguments.wheels.resolve(), is_rehearsal=is_rehearsal)
+            if part.title.startswith(BUILD) or arguments.only.lower() in part.title.lower()
+        ]
         write(f"# make gpu, {time.strftime('%Y-%m-%d')}\n\n{machine.stdout}")
         write(f"\n{REHEARSAL}\n" * is_rehearsal)
         chosen = [part._replace(seconds=part.seconds * patience) for part in chosen]

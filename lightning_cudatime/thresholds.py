@@ -88,8 +88,9 @@ MOST_NOISE_PART: Final = 0.2
 # The smallest kernels take about a quarter of their launch. A hook that keeps the GPU busy for more
 # of its time than this has larger ones, and waits for them.
 MOST_BUSY_IN_LAUNCHES: Final = 0.6
-# A card is throttled if it says so in this part of the readings.
+# A card is throttled if it says so in this part of the readings, or loses this part of its speed.
 THROTTLED_PART: Final = 0.25
+LEAST_THROTTLED_LOSS: Final = 0.03
 # Cards of one model differ by a tenth at most. One that works at its power cap can be a third
 # slower than peers that only wait for it.
 FAR_BELOW_PEERS: Final = 0.8
@@ -101,6 +102,8 @@ FAR_BELOW_UNCAPPED_PEERS: Final = 0.65
 LEAST_BLOCKING_COPY: Final = 64 * 1024
 # Bytes a second from pinned memory where NVML does not tell the link: that of PCIe 4.0 x16.
 USUAL_LINK_RATE: Final = 25e9
+# No copy is faster than its link by this factor.
+MOST_PER_LINK_RATE: Final = 1.5
 
 # Ranks
 

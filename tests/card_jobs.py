@@ -40,6 +40,7 @@ class Job:
     batch_bytes: int = 32
     pinned: bool = True
     callback: float = 0
+    in_forward: float = 0
     callback_syncs: bool = False
     prog_bar: bool = False
     bar: float | None = None  # The host's time in a refresh
@@ -50,9 +51,10 @@ class Job:
     steps: int = 150
     jitter: float = 0  # Of the launches. The kernels vary less.
     ranks: int = 1
-    slow_rank: int | None = None  # If set, it alone has the `fetch`, `callback` and `throttle`.
+    slow_rank: int | None = None  # If set, it alone has the delays and the `throttle`.
     throttle: tuple[int, int] | None = None
     exchange: float = 0.4
+    buckets: float = 0  # NCCL's time beside backward, after each of its groups of kernels
     copying_back: tuple[Kernels, ...] = ()
     sync_dist: bool = False
     is_plain_loop: bool = False
@@ -94,11 +96,18 @@ class _Rank:
         self.world.copy(self.job.batch_bytes, pinned=self.job.pinned)
 
     def loss(self, layer):
+        self.world.host(self.job.in_forward * self.is_slow)
         self.launch(self.job.forward)
         loss = layer(torch.ones(2, 4)).sum() * 1e-6
         if self.job.reads_loss:
             loss.item()
-        return slow_backward(loss, partial(self.launch, self.job.backward))
+        return slow_backward(loss, self.backward)
+
+    def backward(self):
+        for kernels in self.job.backward:
+            self.launch([kernels])
+            if self.job.buckets:
+                self.nccl.start_all_reduce(self.job.buckets)
 
     def end_batch(self):
         if self.job.callback_syncs:

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from card_jobs import Job, Kernels
-from jobs import Loader, Model, summarize
+from jobs import Loader, Model, hooks, summarize
 from lightning_cudatime import LoopTimer
 from simulator.nvml import HEAT, POWER_BRAKE, POWER_CAP
 from simulator.virtual_time import gpu, host
@@ -95,9 +95,52 @@ def test_scalers_sync_exposes_the_optimizers_launches(run):
 
 
 def test_sync_at_the_end_of_forward_is_told_by_a_gpu_that_works_all_through_it(run):
-    summary = run(Job(), reads_loss=True, fetch=38)
-    assert (summary.findings[0].kind, summary.findings[0].phase) == ("host_sync", "forward_time")
-    assert summary.findings[0].predicted_iter_time == about(1000 * steady(run(Job(), fetch=38)))
+    seen, inferred = run(Job(), reads_loss=True, fetch=38).findings
+    assert (seen.kind, inferred.kind, inferred.phase) == (
+        "input_bound",
+        "host_sync",
+        "forward_time",
+    )
+    assert inferred.predicted_iter_time == about(1000 * steady(run(Job(), fetch=38)))
+
+
+@pytest.mark.parametrize("launch", [19, 20, 22])
+def test_forward_that_is_launched_as_fast_as_it_runs_leaves_the_loader_first(run, launch):
+    first, *others = run(SLOW_TO_LAUNCH, forward=(Kernels(400, 20, launch),), fetch=45).findings
+    assert first.kind == "input_bound"
+    assert all("seems to wait" in it.message for it in others if it.kind == "host_sync")
+
+
+def test_each_of_several_syncs_gets_its_cure(run):
+    first = run(Job(), scaler=True, callback_syncs=True, prog_bar=False, fetch=20).findings[0]
+    assert (first.kind, first.predicted_iter_time) == ("host_sync", about(54))
+    assert all(it in first.message for it in ("gradient scaler", "Drop the sync in Ema", "Each of"))
+
+
+def test_value_in_the_bar_and_a_pageable_batch_hide_each_other(run):
+    job = replace(SLOW_TO_LAUNCH, batch_bytes=1_000_000)
+    first = run(job, prog_bar=True, pinned=False).findings[0]
+    assert (first.kind, first.predicted_iter_time) == ("host_sync", about(1000 * steady(run(job))))
+    assert all(cure in first.message for cure in ("prog_bar=False", "pin_memory=True"))
+
+
+def test_one_recompilation_does_not_hide_the_launches(cuda):
+    class Recompiles(Model):
+        def training_step(self, batch, batch_idx):
+            host(10_000 * (batch_idx == 100))
+            cuda.kernels(900, 60, 80)
+            return self.work(0)
+
+    summary = summarize(Recompiles(), Loader(400))
+    assert {finding.kind for finding in summary.findings} == {"stall", "launch_bound"}
+    assert sum(finding.share for finding in summary.findings) == pytest.approx(
+        1 - 24 / 42, abs=0.02
+    )
+
+
+def test_short_iterations_can_be_launch_bound(run):
+    job = Job((Kernels(40, 0.3, 0.7),), (Kernels(80, 0.6, 1),), (), steps=1800)
+    assert costly(run(job, is_plain_loop=True)) == [("launch_bound", "compute_time")]
 
 
 def test_launch_bound_has_its_true_cost_and_the_kernels_time_as_a_floor(run):
@@ -168,6 +211,7 @@ def test_kernels_for_each_parameter_fill_the_launch_queue(run, changes, phase):
     assert {it.kind for it in summary.findings} <= {"launch_bound", "input_bound"}
     (finding,) = (it for it in summary.findings if it.kind == "launch_bound")
     assert (finding.phase, "foreach" in finding.message) == (phase, True)
+    assert {"step_time", "lead"} <= finding.evidence.keys()
     # Fewer kernels also take the GPU less time, which is not predicted.
     assert finding.predicted_iter_time == about(53, rel=0.06)
     assert steady(run(OF_53_MS, fetch=changes.get("fetch", 0))) == about(53)
@@ -195,12 +239,11 @@ def test_pinning_leaves_the_copy(run):
     assert "Set pin_memory=True" in finding.message
 
 
-def test_pinned_rate_is_that_of_the_cards_link(run):
-    def on_half_the_lanes(world):
-        world.nvml.link = 4, 8
-
-    (finding,) = run(Job(batch_bytes=154_000_000, pinned=False), on_half_the_lanes).findings
-    assert finding.evidence["pinned_time"] == about(12.3)
+@pytest.mark.parametrize(("lanes", "ms"), [(8, 12.3), (1, 6.2)])
+def test_pinned_rate_is_that_of_the_cards_link_unless_the_copy_beats_it(run, lanes, ms):
+    job = Job(batch_bytes=154_000_000, pinned=False)
+    (finding,) = run(job, lambda world: setattr(world.nvml, "link", (4, lanes))).findings
+    assert finding.evidence["pinned_time"] == about(ms)
 
 
 class SlowToPin:
@@ -248,9 +291,44 @@ def test_power_cap_alone_is_normal(run):
 
 
 def test_card_that_heat_slows_a_little_is_no_finding_and_not_healthy(run):
-    (finding,) = run(Job(throttle=(1920, HEAT))).findings
+    summary = run(Job(throttle=(1920, HEAT)))
+    (finding,) = summary.findings
     assert (finding.kind, "healthy" in finding.message) == ("compute_bound", False)
-    assert "slowed by heat: it runs at 1,920 MHz" in finding.message
+    assert "slowed by heat: it runs at 1,920 MHz" in summary.notes[0]
+
+
+def test_card_that_is_throttled_hard_now_and_then(cuda):
+    def flip(trainer):
+        is_slow = trainer.global_step % 100 in range(40, 52)
+        cuda.nvml.throttle(*((1000, HEAT) if is_slow else (1980, 0)))
+
+    callback = hooks(on_train_batch_start=flip)
+    (finding,) = summarize(Model(45), Loader(900), callbacks=[callback]).findings
+    assert (finding.kind, finding.predicted_iter_time) == ("throttled", about(45, rel=0.04))
+
+
+@pytest.mark.parametrize(
+    "cards", [[(1500, HEAT), (1200, HEAT), (1500, HEAT)], [(1980, 0), (1200, 0), (1250, 0)]]
+)
+def test_slowest_of_several_throttled_cards(run, cards):
+    def throttle(world):
+        world.nvml.throttle(*cards[torch.distributed.get_rank()])
+
+    first = run(Job(ranks=3, steps=50), throttle).findings[0]
+    assert (first.kind, first.rank, "1,200 MHz" in first.message) == ("straggler", 1, True)
+
+
+def test_throttled_straggler_while_waits_are_hidden(run):
+    job = Job(ranks=2, slow_rank=1, throttle=(1200, HEAT), sync_dist=True, steps=50)
+    assert [it.predicted_iter_time for it in run(job).findings] == [about(54.5)] * 2
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_idle_gpu_tells_the_slow_host_while_waits_are_hidden(run, rank):
+    job = Job(ranks=2, slow_rank=rank, sync_dist=True, steps=80)
+    (finding,) = run(job, in_forward=40).findings
+    assert (finding.kind, finding.rank, finding.phase) == ("straggler", rank, "forward_time")
+    assert finding.predicted_iter_time == about(1000 * steady(run(job)))
 
 
 @pytest.mark.parametrize(("reasons", "says"), [(HEAT, "is slowed by heat"), (0, "has a low clock")])
@@ -299,8 +377,17 @@ def test_copying_the_buckets_back_is_no_communication(run):
     assert costly(summary) == [("launch_bound", "compute_time")]
 
 
+def test_nccl_beside_a_backward_that_is_slow_to_launch_is_not_healthy(run):
+    job = Job((Kernels(400, 20, 15),), (Kernels(60, 2, 5),) * 10, ranks=2, steps=70)
+    summary = run(job, buckets=4.5)
+    (finding,) = summary.findings
+    assert (summary.stages["train"].gpu_busy > 0.9, finding.kind) == (True, "launch_bound")
+    assert "NCCL's kernels run beside backward" in finding.message
+
+
 def test_healthy_ddp(run):
-    (finding,) = run(Job(ranks=2, steps=60)).findings
+    job = Job(backward=(Kernels(40, 3.4, 0.8),) * 10, buckets=2, ranks=2, steps=60)
+    (finding,) = run(job).findings
     assert finding.message.startswith("The run is healthy.")
 
 

@@ -172,10 +172,12 @@ def test_sync_and_the_loader_that_it_exposes_are_both_given_and_counted_once(
     plan = Plan(fetch=44, syncs_in=place, steps=100)
     summary = plan.run()
     first, second = summary.findings
-    assert (first.kind, first.phase, first.counted_in) == ("host_sync", phase, None)
-    assert says in first.message
-    assert (second.kind, second.cost, second.counted_in) == ("input_bound", 0, "host_sync")
-    for finding, fix in ((first, {"syncs_in": None}), (second, {"fetch": 0})):
+    assert (first.counted_in, second.cost, second.counted_in) == (None, 0, first.kind)
+    # One in forward is only inferred, and so comes second.
+    syncs, loader = (second, first) if place == "forward" else (first, second)
+    assert (syncs.kind, syncs.phase, loader.kind) == ("host_sync", phase, "input_bound")
+    assert says in syncs.message
+    for finding, fix in ((syncs, {"syncs_in": None}), (loader, {"fetch": 0})):
         after = usual_iteration(replace(plan, **fix).run())
         assert finding.predicted_iter_time == pytest.approx(after, rel=0.02)
     assert first.cost == pytest.approx(99 * (usual_iteration(summary) - 0.050), rel=0.05)

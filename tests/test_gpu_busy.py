@@ -143,10 +143,12 @@ def test_card_that_cannot_be_identified_is_still_timed(cuda):
     assert (train.iterations, "CUDA_ERROR_NO_DEVICE" in train.gpu_busy_reason) == (200, True)
 
 
-def test_nvml_that_fails_in_mid_run_gives_one_warning(cuda):
+def test_nvml_that_fails_for_a_while_gives_one_warning_and_is_read_on(cuda):
     def lose_the_card(trainer):
-        if trainer.global_step == 100:
-            cuda.nvml.errors["nvmlDeviceGetClockInfo"] = pynvml.NVML_ERROR_GPU_IS_LOST
+        is_lost = 10 < trainer.global_step < 100
+        cuda.nvml.errors = (
+            {"nvmlDeviceGetClockInfo": pynvml.NVML_ERROR_GPU_IS_LOST} if is_lost else {}
+        )
 
     with warnings.catch_warnings(record=True) as record:
         warnings.simplefilter("always")
@@ -156,7 +158,7 @@ def test_nvml_that_fails_in_mid_run_gives_one_warning(cuda):
     (warning,) = timer_warnings(record)
     assert ("reading NVML failed" in warning, "GPU is lost" in warning) == (True, True)
     train = summary.stages["train"]
-    assert (train.iterations, train.gpu_busy_reason) == (200, "reading NVML has failed")
+    assert (train.iterations, train.gpu_busy) == (200, share(0.75))
     assert "reading NVML has failed" in summary.notes[0]
 
 

@@ -73,17 +73,23 @@ class Nccl:
         model.register_comm_hook(None, exchange)
 
     def all_reduce(self, ms: float = _LATENCY_MS) -> None:
-        self._run(ms, dist.get_world_size())
+        self.start_all_reduce(ms)
+        self._wait()
+
+    def start_all_reduce(self, ms: float) -> None:
+        """It runs beside the training stream."""
+        self._start(ms, dist.get_world_size())
 
     def broadcast(self) -> None:
         """It goes round a ring from rank 0, so a rank waits only for those before it."""
-        self._run(_LATENCY_MS, dist.get_rank() + 1)
+        self._start(_LATENCY_MS, dist.get_rank() + 1)
+        self._wait()
 
     def barrier(self) -> None:
         self.all_reduce()
         self._world.sync_stream()
 
-    def _run(self, ms: float, awaited_ranks: int) -> None:
+    def _start(self, ms: float, awaited_ranks: int) -> None:
         world = self._world
         world.wait_for(self._stream, world.stream)
         start = world.free_at(self._stream)
@@ -91,7 +97,9 @@ class Nccl:
         dist.all_gather(starts, torch.tensor(start))
         last = max(torch.stack(starts).tolist()[:awaited_ranks])
         world.enqueue(self._stream, (last - start) / 1e6 + ms)
-        world.wait_for(world.stream, self._stream)
+
+    def _wait(self) -> None:
+        self._world.wait_for(self._world.stream, self._stream)
 
 
 def _both(simulated: Callable[[], None], real: Callable[..., T], *args: Any, **named: Any) -> T:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from lightning_cudatime import thresholds as limits
+from lightning_cudatime.diagnosis.gpu_explanations import describe
 from lightning_cudatime.diagnosis.iteration_findings import IterationFindings
 from lightning_cudatime.diagnosis.job import Job
 from lightning_cudatime.diagnosis.ranks import Rank
@@ -37,7 +38,7 @@ def diagnose(summary: Summary) -> Diagnosis:
         findings += _parts_of_validation(summary)
     if not findings and judged[-1].job.is_complete:
         findings = [judged[-1].clean_bill()]
-    return Diagnosis(_ordered(findings), list(_notes(summary, judged[-1].job)))
+    return Diagnosis(_ordered(findings), list(_notes(summary, judged[-1].job, findings)))
 
 
 def _ranks(summary: Summary, stage: str, window: Literal["steady", "recent"]) -> list[Rank]:
@@ -95,7 +96,10 @@ def _too_few(summary: Summary, stage: str) -> str:
     )
 
 
-def _notes(summary: Summary, job: Job) -> Iterator[str]:
+def _notes(summary: Summary, job: Job, findings: list[Finding]) -> Iterator[str]:
+    if job.throttles and not any(finding.kind == "throttled" for finding in findings):
+        rank, throttle = max(job.throttles.items(), key=lambda item: item[1].loss)
+        yield f"The card of rank {rank.row.rank} {describe(throttle)} For now that costs little."
     if missing := summary.world_size - len(job.ranks):
         yield f"The findings lack {counted(missing, 'rank')}, so why ranks wait cannot be told."
     elif not job.is_complete:

@@ -69,6 +69,7 @@ FOR_CROWDED_CORES: Final = (
     "The ranks often wait for a free core: give the job more cores, or fewer threads and workers."
 )
 
+FOR_SLOW_HOST: Final = "Look for Python work that only this rank does, and check its host's load."
 FOR_PINNING: Final = (
     "The workers keep up, but their batches queue for the one thread that pins them, so more "
     "would not help. Give it less to do: fewer bytes, such as images as uint8, in a few large "
@@ -84,14 +85,15 @@ FOR_GAPS: Final = (
     "cure, or the step copies memory, as in offloading, or waits for a copy on another stream."
 )
 FOR_SMALL_KERNELS: Final = (
-    "One kernel for each parameter, as in an EMA, also fills the launch queue. Work on all "
-    "tensors at once with a foreach operation, such as torch._foreach_lerp_. A sync among its "
-    "kernels looks the same."
+    "If it launches one for each parameter, as an EMA does, those fill the launch queue: work on "
+    "all tensors at once with a foreach operation, such as torch._foreach_lerp_. If it reads from "
+    "the GPU instead, and goes on on the host, do that less often or on a background thread."
 )
 FOR_A_FULL_QUEUE: Final = (
     "Over 1,000 small kernels, as of an EMA, fill the launch queue and look the same: use foreach "
     "operations for those."
 )
+FOR_PAGEABLE: Final = "Pin the batches, with pin_memory=True in the DataLoader."
 FOR_SCALER: Final = (
     "The gradient scaler of precision='16-mixed' reads from the GPU before each update. Use "
     "'bf16-mixed', or an optimizer with fused=True, which checks on the GPU."
@@ -191,7 +193,7 @@ def for_hook(kind: PayerKind | None) -> str:
     return _FOR_HOOK.get(kind, _FOR_OWN_CODE)
 
 
-def for_sync(summary: Summary, leg: str, hook: PayerKind | None) -> str:
+def for_sync(summary: Summary, leg: str, hook: PayerKind | None, place: str) -> str:
     words = wording(summary)
     anywhere = f"{_IN_ANY_CODE} and {words.last_sync}"
     in_legs = {
@@ -200,7 +202,7 @@ def for_sync(summary: Summary, leg: str, hook: PayerKind | None) -> str:
         legs.OPTIMIZER: words.in_update,
     }
     usual = _SYNCS_IN_HOOK.get(hook, anywhere) if hook else in_legs.get(leg, anywhere)
-    text = f"Drop the synchronisation. The usual causes there are {usual}. {_SYNC_FINDER} shows "
+    text = f"Drop the sync in {place}. The usual causes there are {usual}. {_SYNC_FINDER} shows "
     if hook in USERS_CODE or leg == legs.OPTIMIZER:
         return f"{text}the line. {FOR_A_FULL_QUEUE}"
     return f"{text}the line; if it shows none, the host is slow there by itself."

@@ -17,6 +17,7 @@ PINNING: Final = Cause("transfer_bound", "pageable")
 AUGMENTATION: Final = Cause("overhead_bound", "on_after_batch_transfer")
 LOOP: Final = Cause("overhead_bound")  # What is outside the step, and in no hook that is named
 SYNCS: Final = Cause("host_sync")  # All together, since any one that is left empties the queue
+PAGEABLE_SYNC: Final = Cause("host_sync", "pageable")
 LAUNCHES: Final = Cause("launch_bound")  # All of the host's time in the step's own work
 UPDATE: Final = Cause("launch_bound", "optimizer")
 THROTTLING: Final = Cause("throttled")
@@ -24,9 +25,13 @@ IMBALANCE: Final = Cause("imbalance")
 CROWDING: Final = Cause("imbalance", "cores")
 COMMUNICATION: Final = Cause("communication_bound")
 
-_PART_OF: Final[dict[Cause | None, Cause]] = {PINNING: TRANSFER, UPDATE: LAUNCHES}
+_PART_OF: Final[dict[Cause | None, tuple[Cause, ...]]] = {
+    PINNING: (TRANSFER,),
+    PAGEABLE_SYNC: (PINNING, TRANSFER, SYNCS),
+    UPDATE: (LAUNCHES,),
+}
 
 
 def is_among(cause: Cause | None, others: Collection[Cause]) -> bool:
     """Itself, or what it is a part of."""
-    return cause in others or _PART_OF.get(cause) in others
+    return cause in others or any(whole in others for whole in _PART_OF.get(cause, ()))

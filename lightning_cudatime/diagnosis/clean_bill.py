@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lightning_cudatime import thresholds as limits
-from lightning_cudatime.diagnosis import advice, gpu_explanations, legs
+from lightning_cudatime.diagnosis import advice, legs
 from lightning_cudatime.diagnosis.explanations import Explanation
 from lightning_cudatime.diagnosis.job import Job
 from lightning_cudatime.words import duration
@@ -25,8 +25,6 @@ def compute_bound(job: Job, *, has_slowed: bool) -> Explanation:
         text += " The step includes waits for other ranks, so whether one is slow cannot be told."
     elif _is_busy(job) and not (has_slowed or job.throttles) and waiting < limits.WAIT_SHARE:
         text = f"The run is healthy. {text}"
-    if throttle := next(iter(job.throttles.values()), None):
-        text += f" A card {gpu_explanations.describe(throttle)}"
 
     workers, headroom = job.input.workers, None if unclear else job.overlap.fetch_headroom()
     limit = workers * job.slowest.total if workers else None
@@ -46,7 +44,10 @@ def compute_bound(job: Job, *, has_slowed: bool) -> Explanation:
 def _is_busy(job: Job) -> bool:
     """On the slowest rank. The others may rest while they wait for it."""
     gpu = job.overlap.evidence.gpu
-    return gpu is not None and gpu.work - gpu.noise >= (1 - limits.LARGE_SHARE) * job.iter_time
+    return (
+        gpu is not None
+        and gpu.work - gpu.noise - gpu.in_stalls >= (1 - limits.LARGE_SHARE) * job.iter_time
+    )
 
 
 def _inside_the_step(job: Job) -> str:

@@ -85,11 +85,9 @@ def _transfer_bound(job: Job) -> Explanation:
         return Explanation("transfer_bound", legs.TRANSFER, f"{text}. {change}", evidence)
     if any(stretch.drains for stretch in job.overlap.of(causes.PINNING)):
         text += ". Such a copy also makes the host wait for all that the GPU has queued"
-    card = job.typical.row.card
-    link = "this card's PCIe link" if card and card.link_rate else "a usual PCIe link"
-    text += (
-        f". {change} From pinned memory, {link} copies about {size / pinned_copy / 1e9:.0f} GB/s."
-    )
+    text += f". {change}"
+    if pinned_copy < seconds:
+        text += f" From pinned memory it should run at about {size / pinned_copy / 1e9:.2g} GB/s."
     evidence["pinned_time"] = min(pinned_copy, seconds)
     return Explanation("transfer_bound", legs.TRANSFER, text, evidence, outlook="Then expect")
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import advice, causes, legs
 from lightning_cudatime.diagnosis.causes import Cause
@@ -25,34 +27,42 @@ _REASONS = {
 
 def host_sync(job: Job) -> Explanation:
     overlap, known = job.overlap, job.overlap.window.legs
-    drains = sorted(overlap.of(causes.SYNCS), key=lambda it: -lead_before(known[it.leg]))
-    places = [f"{it.hook.name} ({logged_name(it.leg)})" if it.hook else it.leg for it in drains]
+    drains = sorted(
+        overlap.of(causes.SYNCS),
+        key=lambda it: (it.cause != causes.SYNCS, -lead_before(known[it.leg])),
+    )
     main, name = drains[0], drains[0].hook.name if drains[0].hook else None
     leg = known[main.leg]
     # In forward, the lead that it should have built is lost too.
     lost = lead_before(leg) + (leg.device if main.leg == legs.FORWARD else 0.0)
     most = max(overlap.stretches, key=lambda stretch: stretch.idle)
-    work = name_of(most)
-    cures = (_for_sync(job, it, is_main=it is main) for it in drains)
-    text = (
-        f"The host waits for the GPU in {listed(dict.fromkeys(map(logged_name, places)))}, and so "
-        f"loses a head start of up to {duration(lost)}. The GPU then stands idle for "
-        f"{duration(overlap.idle)} of host work that it could hide, mostly "
-        f"{'launching the kernels of ' * (most.leg in legs.STEP and not most.hook)}{work}. "
-        f"{' '.join(filter(None, cures))}"
-    )
+    work, places = name_of(most), list(dict.fromkeys(map(_place, drains)))
+    sentences = [
+        f"The host {'seems to wait' if main.is_inferred else 'waits'} for the GPU in "
+        f"{listed(places)}, and so loses a head start of up to {duration(lost)}.",
+        f"The GPU then stands idle for {duration(overlap.idle)} of host work that it could hide, "
+        f"mostly {'launching the kernels of ' * (most.leg in legs.STEP and not most.hook)}{work}.",
+        *["Each of these syncs must go."] * (len(places) > 1),
+        *dict.fromkeys(_for_sync(job, drain) for drain in drains),
+    ]
     evidence = {"name": name, "lead_lost": lost, "idle": overlap.idle, "exposes": work}
-    return Explanation("host_sync", logged_name(main.leg), text, evidence)
+    return Explanation("host_sync", logged_name(main.leg), " ".join(sentences), evidence)
 
 
-def _for_sync(job: Job, drain: Stretch, *, is_main: bool) -> str | None:
-    """One that the Trainer's settings make always has its cure, since any that is left will do."""
+def _place(drain: Stretch) -> str:
+    phase = logged_name(drain.leg)
+    return f"{drain.hook.name} ({phase})" if drain.hook else phase
+
+
+def _for_sync(job: Job, drain: Stretch) -> str:
     step, hook = job.overlap.evidence.step, drain.hook
+    if drain.cause == causes.PAGEABLE_SYNC:
+        return advice.FOR_PAGEABLE
     if hook and step.bar_keys and reads_bar_values(hook):
         return advice.for_bar_values(step.bar_keys)
     if not hook and drain.leg == legs.OPTIMIZER and step.scaler_syncs:
         return advice.FOR_SCALER
-    return advice.for_sync(job.summary, drain.leg, hook.kind if hook else None) if is_main else None
+    return advice.for_sync(job.summary, drain.leg, hook.kind if hook else None, name_of(drain))
 
 
 def launch_bound(job: Job) -> Explanation:
@@ -67,29 +77,28 @@ def launch_bound(job: Job) -> Explanation:
         text += f"although the host is ahead of it. {advice.FOR_GAPS}"
     else:
         text += f"waiting for Python to launch the next kernel. {advice.FOR_LAUNCHES}"
-    evidence = {
-        "step_time": job.typical.time_in(legs.STEP),
-        "lead": _last_lead(job),
-        "kernel_time": gpu.work,
-        "idle": gpu.idle_in_step,
-    }
+    if job.typical.waits_in_kernels:
+        text += " The kernels' time includes those of NCCL that run beside the step."
+    evidence = _of_step(job) | {"kernel_time": gpu.work, "idle": gpu.idle_in_step}
     return Explanation("launch_bound", legs.EVALUATION_STEP, text, evidence)
 
 
 def unmeasured_launch_bound(job: Job, seconds: float) -> Explanation:
     text = (
         f"The host never gets ahead of the GPU in {duration(seconds)} of the step. So the GPU "
-        "waits for Python to launch kernels, unless each pass waits for the GPU. What that costs "
+        "waits for Python to launch kernels, unless the step waits for the GPU. What that costs "
         f"was not measured, as {job.why_unmeasured()}. {advice.FOR_LAUNCHES}"
     )
-    evidence = {"step_time": seconds, "lead": _last_lead(job), "kernel_time": None, "idle": None}
+    evidence = _of_step(job) | {"step_time": seconds, "kernel_time": None, "idle": None}
     return Explanation("launch_bound", legs.EVALUATION_STEP, text, evidence)
 
 
-def _last_lead(job: Job) -> float:
+def _of_step(job: Job) -> dict[str, Any]:
+    """The evidence that every launch_bound has."""
     known = job.overlap.window.legs
     passes = (legs.BACKWARD, legs.FORWARD, legs.EVALUATION_STEP)
-    return next((known[name].lead for name in passes if name in known), 0.0)
+    lead = next((known[name].lead for name in passes if name in known), 0.0)
+    return {"step_time": job.typical.time_in(legs.STEP), "lead": lead}
 
 
 def small_kernels(job: Job, cause: Cause) -> Explanation:
@@ -105,10 +114,12 @@ def small_kernels(job: Job, cause: Cause) -> Explanation:
     else:
         text = (
             f"{cause.subject} holds the host for {duration(host)} in {phase}, and gives the "
-            f"GPU kernels that take less time than their launches. {advice.FOR_SMALL_KERNELS}"
+            f"GPU kernels for only a part of that time. {advice.FOR_SMALL_KERNELS}"
         )
-    evidence = {"name": cause.subject, "host_time": host}
-    return Explanation("launch_bound", phase, text, evidence)
+    evidence = _of_step(job) | {"name": cause.subject, "host_time": host}
+    found = Explanation("launch_bound", phase, text, evidence)
+    # Fewer kernels also take the GPU less time, by an amount that is not known.
+    return found._replace(outlook="Then expect at most") if cause == causes.UPDATE else found
 
 
 def throttled(job: Job, rank: Rank) -> Explanation:

@@ -18,6 +18,7 @@ class GpuTime(NamedTuple):
 
     work: float  # Kernels, without those in which NCCL waits for other ranks
     noise: float
+    in_stalls: float  # So much of the work may belong to stalls, and leave the step more idle.
     starved: dict[str, float]  # By leg: idle, and the host was not ahead. Only the sum is measured.
     gaps: float  # Idle in the step, although the host was ahead
     in_hooks: float  # Kernels in time that the marks take for idle
@@ -36,8 +37,7 @@ def gpu_time(rank: Rank, summary: Summary) -> GpuTime | None:
     waits = [known[name] for name in legs.WAITS if name in known]
     waiting = sum(leg.device - leg.exposed * (not rank.waits_in_kernels) for leg in waits)
     kernels = use.kernel_time - rank.stalled(legs.WAITS) * rank.waits_in_kernels
-    noise = use.noise + rank.stalled(legs.STEP)  # A stall there may be work or not.
-    work = max(kernels - waiting, 0.0)
+    work, noise = max(kernels - waiting, 0.0), use.noise
 
     occupied = {n: leg.device - seen_idle(n, leg) for n, leg in known.items() if n in legs.WORK}
     copying = occupied.pop(legs.TRANSFER, 0.0)
@@ -46,6 +46,7 @@ def gpu_time(rank: Rank, summary: Summary) -> GpuTime | None:
     return GpuTime(
         work=work,
         noise=noise,
+        in_stalls=rank.stalled(legs.STEP),
         starved=starved,
         gaps=idle - sum(starved.values()) if idle > noise else 0.0,
         in_hooks=max(-idle - copying - rank.stalled(legs.WORK), 0.0),

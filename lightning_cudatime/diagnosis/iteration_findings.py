@@ -11,11 +11,13 @@ from lightning_cudatime.diagnosis import (
     clean_bill,
     explanations,
     gpu_explanations,
+    legs,
     rank_explanations,
 )
 from lightning_cudatime.diagnosis.causes import Cause
 from lightning_cudatime.diagnosis.explanations import Explanation
 from lightning_cudatime.diagnosis.job import MOST_REPLAYED, Job
+from lightning_cudatime.diagnosis.leads import builds_no_lead
 from lightning_cudatime.summary import Finding, FindingKind
 from lightning_cudatime.words import duration
 
@@ -67,7 +69,8 @@ class IterationFindings:
                 counted_in="straggler" if place else None,
                 jointly=("with every slow rank mended", together),
             )
-            if not place and rank_explanations.throttle_behind(job, straggler):
+            throttle = rank_explanations.throttle_behind(job, straggler)
+            if throttle and throttle.has_peers and not place:
                 explanation = gpu_explanations.throttled(job, straggler.rank)
                 yield self._finding(explanation, 0.0, predicted, counted_in="straggler")
 
@@ -102,6 +105,8 @@ class IterationFindings:
             share, least = limits.LARGE_SHARE, limits.LEAST_UNNAMED_GAIN
         elif cause.kind in ("imbalance", "communication_bound"):
             share, least = limits.WAIT_SHARE, limits.LEAST_WAIT
+        elif cause == causes.LAUNCHES:
+            least = 0.0
         elif cause == causes.INPUT and self.job.workers_keep_up():
             least = limits.LEAST_HANDOVER_GAIN
         return cost >= max(share * self.job.iter_time, least)
@@ -162,13 +167,11 @@ class IterationFindings:
     ) -> Iterator[Finding]:
         """The idle time in the step that is left after the causes that have a simpler cure."""
         job, gpu = self.job, self.job.overlap.evidence.gpu
-        if not gpu:
-            seconds = job.overlap.launch_time() if job.summary.clock == "cuda" else 0.0
+        if not (gpu and job.idles_in_step()):
+            seconds = self._unmeasured_launches()
             if seconds and seconds >= limits.LARGE_SHARE * job.iter_time:
                 explanation = gpu_explanations.unmeasured_launch_bound(job, seconds)
                 yield self._finding(explanation, 0.0, None)
-            return
-        if not job.idles_in_step():
             return
         together = job.period(stragglers) - job.period({*fixed, causes.LAUNCHES})
         cost, counted_in = together - sum(cost for _, cost in found), None
@@ -185,6 +188,14 @@ class IterationFindings:
         yield replace(
             finding, predicted_iter_time=gpu.work, message=f"{finding.message} {outlook}."
         )
+
+    def _unmeasured_launches(self) -> float:
+        """How long the host sets the pace in passes of which no reading tells the idle time."""
+        job, backward = self.job, self.job.overlap.window.legs.get(legs.BACKWARD)
+        if not job.overlap.evidence.gpu:
+            return job.overlap.launch_time() if job.summary.clock == "cuda" else 0.0
+        is_masked = backward and job.typical.waits_in_kernels and builds_no_lead(backward)
+        return backward.exposed if backward and is_masked else 0.0
 
     def _finding(
         self,

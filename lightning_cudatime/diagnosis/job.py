@@ -11,6 +11,7 @@ from lightning_cudatime import thresholds as limits
 from lightning_cudatime.diagnosis import causes, legs
 from lightning_cudatime.diagnosis.causes import Cause
 from lightning_cudatime.diagnosis.evidence import evidence_of
+from lightning_cudatime.diagnosis.hidden_stragglers import with_readings
 from lightning_cudatime.diagnosis.imbalance import Imbalance, find_imbalance
 from lightning_cudatime.diagnosis.overlap import Overlap
 from lightning_cudatime.diagnosis.ranks import (
@@ -45,6 +46,8 @@ class Job:
             ranks, in_lockstep=stage == "train", sees_all_waits=summary.sees_all_waits
         )
         self.throttles = find_throttles(ranks)
+        if stage == "train" and not summary.sees_all_waits and self._are_in_step():
+            self.stragglers = with_readings(self.stragglers, ranks, summary, self.throttles)
         self.usual = usual_rank(ranks)
         self.slowest = self.stragglers[0].rank if self.stragglers else max(ranks, key=_work)
         self.is_complete = len(ranks) == summary.world_size and self._are_in_step()
@@ -63,23 +66,29 @@ class Job:
 
     def causes(self) -> list[Cause]:
         """Those that all ranks share. Of two that would win the same, the simpler fix is first."""
-        found = [causes.SYNCS, *(stretch.cause for stretch in self.overlap.stretches)]
+        found = [stretch.cause for stretch in self.overlap.stretches]
+        drains = [it for it in self.overlap.stretches if it.cause == causes.SYNCS]
+        if drains:  # One that is only inferred yields to what was seen.
+            found = [cause for cause in found if cause != causes.SYNCS]
+            found.insert(len(found) if all(it.is_inferred for it in drains) else 0, causes.SYNCS)
         if self.imbalance and self.summary.sees_all_waits:  # Else a hidden wait may be what varies.
             found += [self.imbalance.cause, causes.CROWDING]
-        left_out = [causes.PINNING, causes.LAUNCHES]  # A cure, and what is left at the end
+        # Two are parts of the transfer, and the launches get what is left at the end.
+        left_out = [causes.PINNING, causes.PAGEABLE_SYNC, causes.LAUNCHES]
         left_out += [causes.COMMUNICATION] * (not self.is_complete)
         return [cause for cause in dict.fromkeys(found) if cause and cause not in left_out]
 
     def idles_in_step(self) -> bool:
         """By enough to be a finding."""
         gpu = self.overlap.evidence.gpu
-        least = max(limits.LEAST_SHARE * self.iter_time, limits.LEAST_GAIN)
-        return gpu is not None and gpu.idle_in_step >= least
+        return gpu is not None and gpu.idle_in_step > limits.LEAST_SHARE * self.iter_time
 
     def why_unmeasured(self) -> str:
         """Why the kernels' time is not known."""
         if reason := self.typical.row.stages[self.stage].gpu_busy_reason:
             return reason
+        if self.overlap.evidence.gpu:
+            return "NCCL's kernels run beside backward, and count as busy too"
         if self.typical.window.gpu and self.typical.window.gpu.kernel_time is not None:
             return "a rank that waits for others there looks idle too"
         return "too few readings are of the latest iterations"

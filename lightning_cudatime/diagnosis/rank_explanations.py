@@ -24,8 +24,13 @@ def straggler(job: Job, found: Straggler) -> Explanation:
         text += f"keeps the others waiting {duration(found.excess)} an iteration"
     else:
         text += f"is slow too, by {duration(found.excess)} an iteration"
-    text += f": its {phase} is {duration(seconds)}, the faster ranks' {duration(usual_seconds)}."
-    if hook := _hook_behind(found, usual):
+    if found.idles:
+        text += f": its GPU stands idle in the step, most likely in {phase}, and theirs do not."
+    else:
+        text += (
+            f": its {phase} is {duration(seconds)}, the faster ranks' {duration(usual_seconds)}."
+        )
+    if hook := None if found.idles else _hook_behind(found, usual):
         text += f" Its host spends {duration(hook.mean)} in {hook.name}."
     if throttle := throttle_behind(job, found):
         text += f" Its card {gpu_explanations.describe(throttle)}"
@@ -33,6 +38,8 @@ def straggler(job: Job, found: Straggler) -> Explanation:
         text += f" In all, {len(job.stragglers):,} ranks are slow."
     if throttle:
         text += f" {advice.for_throttle(throttle.reason)}"
+    elif found.idles:
+        text += f" {advice.FOR_SLOW_HOST}"
     else:
         text += f" {advice.for_hook(hook.kind) if hook else advice.for_straggler(found.leg)}"
     evidence = {
@@ -50,9 +57,10 @@ def straggler(job: Job, found: Straggler) -> Explanation:
 def throttle_behind(job: Job, found: Straggler) -> Throttle | None:
     """Only if it can account for the delay. A card that waits for its loader may be slow too."""
     throttle = job.throttles.get(found.rank)
-    if not (throttle and throttle.has_peers and found.leg in legs.STEP):
+    own, usual = found.rank.window.gpu, usual_rank(job.ranks, [found.leg]).window.gpu
+    if not (throttle and found.leg in legs.STEP and own and own.clock and usual and usual.clock):
         return None
-    lost = throttle.loss * found.rank.time_in(legs.STEP)
+    lost = (1 - own.clock / usual.clock) * found.rank.time_in(legs.STEP)
     return throttle if lost >= limits.MAJORITY * found.excess else None
 
 

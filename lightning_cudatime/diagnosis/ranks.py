@@ -112,6 +112,7 @@ class Straggler(NamedTuple):
     rank: Rank
     excess: float
     leg: str  # The one in which it differs most
+    idles: bool = False  # Its phases are as long as its peers', but its GPU stands idle in them.
 
 
 def usual_rank(ranks: Sequence[Rank], names: Collection[str] = legs.WORK) -> Rank:

@@ -31,6 +31,7 @@ class Stretch(NamedTuple):
     idle: float = 0.0  # How long the device was seen to wait for it
     drains: bool = False  # The host waits here for the device.
     hook: Hook | None = None
+    is_inferred: bool = False  # From the readings, where no lead was seen to collapse
 
 
 def cut(
@@ -147,7 +148,7 @@ def _cut_step(own: Stretch, window: Window, evidence: Evidence) -> Iterator[Stre
     yield Stretch(name, cause, host=own.host, device=gaps, idle=starved)
     yield Stretch(name, None, device=last)
     if drains:
-        yield Stretch(name, causes.SYNCS, drains=True)
+        yield Stretch(name, causes.SYNCS, drains=True, is_inferred=True)
 
 
 def _cut_pageable_copy(own: Stretch, leg: Leg, pinned_copy: float) -> Iterator[Stretch]:
@@ -157,7 +158,7 @@ def _cut_pageable_copy(own: Stretch, leg: Leg, pinned_copy: float) -> Iterator[S
     yield own._replace(host=0.0 if blocks else own.host, device=own.device - excess)
     yield Stretch(own.leg, causes.PINNING, device=excess)
     if blocks:
-        yield Stretch(own.leg, causes.PINNING, drains=True)
+        yield Stretch(own.leg, causes.PAGEABLE_SYNC, drains=True)
 
 
 def _launcher_in(name: str, parts: Sequence[Stretch]) -> int:

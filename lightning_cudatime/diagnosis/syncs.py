@@ -85,7 +85,7 @@ def forward_drains(window: Window, evidence: Evidence) -> bool:
         builds_no_lead(forward)
         and is_quick_to_launch(backward)
         and evidence.starved(legs.FORWARD) <= gaps
-        and evidence.gpu.noise <= limits.MOST_NOISE_PART * forward.device
+        and evidence.gpu.noise + evidence.gpu.in_stalls <= limits.MOST_NOISE_PART * forward.device
     )
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
-from statistics import median_high
 from typing import NamedTuple
 
 from lightning_cudatime import thresholds as limits
@@ -33,19 +32,23 @@ def find_throttles(ranks: Sequence[Rank]) -> dict[Rank, Throttle]:
     found: dict[Rank, Throttle | None] = {}
     for cards in by_model.values():
         sound = [use for use in cards.values() if use.throttled < limits.THROTTLED_PART]
-        usual = median_high((use.clock or 0, _is_capped(use)) for use in sound) if sound else None
+        clocks = sorted(((use.clock or 0, _is_capped(use)) for use in sound), reverse=True)
+        usual = clocks[int((len(clocks) - 1) * limits.USUAL_QUANTILE)] if clocks else None
         found |= {rank: _throttle(rank, use, usual) for rank, use in cards.items()}
     return {rank: throttle for rank, throttle in found.items() if throttle}
 
 
 def _throttle(rank: Rank, use: GpuUse, peers: tuple[float, bool] | None) -> Throttle | None:
     """`peers` is the usual card's clock, and whether it is at its power cap."""
-    if use.throttled >= limits.THROTTLED_PART and use.throttled_clock:
+    if use.throttled_clock:
         # A hardware slowdown comes with heat or a power brake, which say more.
         reason = max(THROTTLES, key=lambda it: use.clock_limits.get(it, 0))
         highest = rank.row.card and rank.row.card.max_clock
-        usual = peers[0] if peers else highest or use.throttled_clock
-        return Throttle(reason, use.throttled, use.throttled_clock, usual, bool(peers))
+        has_peers = bool(peers) and peers != (use.clock, _is_capped(use))
+        usual = peers[0] if peers and has_peers else highest or use.throttled_clock
+        found = Throttle(reason, use.throttled, use.throttled_clock, usual, has_peers)
+        if use.throttled >= limits.THROTTLED_PART or found.loss >= limits.LEAST_THROTTLED_LOSS:
+            return found
     if not (peers and use.clock):
         return None
     alone_at_cap = _is_capped(use) and not peers[1]

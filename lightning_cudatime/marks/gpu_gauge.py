@@ -44,7 +44,7 @@ class GpuGauge:
 
     def __init__(self, recorder: _core.Recorder, fuses: FuseBox) -> None:
         self._recorder = recorder
-        self._fuse = fuses.fuse("reading NVML")
+        self._fuse, self._retry = fuses.fuse("opening NVML"), fuses.retry("reading NVML")
         self._pci_bus_id = ""
         self._nvml: Nvml | None = None
         self._last_read = 0
@@ -66,7 +66,7 @@ class GpuGauge:
     @property
     def obstacle(self) -> str | None:
         """Why no reading can tell how busy the card is."""
-        return "reading NVML has failed" if self._fuse.blown else self._obstacle
+        return "opening NVML has failed" if self._fuse.blown else self._obstacle
 
     def steady(self, warm_ups: Iterable[tuple[SeriesKey, int]]) -> Readings:
         with self._lock:
@@ -84,7 +84,10 @@ class GpuGauge:
 
     def _tick(self) -> bool:
         """Says whether to go on."""
-        return bool(self._fuse.run(self._read if self._nvml else self._open))
+        if not self._nvml:
+            return bool(self._fuse.run(self._open))
+        self._retry.run(self._read, self._nvml)
+        return True
 
     def _open(self) -> bool:
         from lightning_cudatime.marks import nvml  # A job without a GPU need not import pynvml.
@@ -101,9 +104,8 @@ class GpuGauge:
         self._last_read = self._recorder.age()
         return True
 
-    def _read(self) -> bool:
-        assert self._nvml
-        reading, now = self._nvml.read(), self._recorder.age()
+    def _read(self, nvml: Nvml) -> None:
+        reading, now = nvml.read(), self._recorder.age()
         since, self._last_read = self._last_read, now
         shares: Sequence[float | None] = reading.shares or [None]
         period = (now - since) // len(shares)
@@ -116,7 +118,6 @@ class GpuGauge:
                     for start, share in zip(starts, shares, strict=True)
                 )
             self._book()
-        return True
 
     def _book(self) -> None:
         known_until = self._recorder.known_until()

@@ -235,21 +235,21 @@ def test_lead_is_the_queued_work():
     assert legs[COMPUTE].lead / 1e6 == about(50)
 
 
-def findings_with_a_loader_of_30_ms(*callbacks):
+def findings_with_a_loader_of_30_ms(steps, *callbacks):
     class Fetches(SpinsInEachPart):
         def on_before_batch_transfer(self, batch, dataloader_idx):
             pause(30)
             return batch
 
     arguments = {"callbacks": callbacks, **ON_DEVICE}
-    return summarize(Fetches(24), batches(80), **arguments).findings
+    return summarize(Fetches(24), batches(steps), **arguments).findings
 
 
 def test_sync_that_exposes_the_loader():
-    (finding,) = findings_with_a_loader_of_30_ms()
+    (finding,) = findings_with_a_loader_of_30_ms(180)
     assert (finding.kind, finding.message[:19]) == ("compute_bound", "The run is healthy.")
     reads = hooks("Reads", on_train_batch_end=lambda _: synchronize())
-    first, second = findings_with_a_loader_of_30_ms(reads)
+    first, second = findings_with_a_loader_of_30_ms(40, reads)
     assert (first.kind, first.evidence["name"], second.kind) == (
         "host_sync",
         "Reads",
@@ -260,7 +260,7 @@ def test_sync_that_exposes_the_loader():
 
 def test_busy_share_of_a_gpu_that_works_half_the_time():
     reads = hooks(on_train_batch_end=lambda _: (synchronize(), pause(30)))
-    summary = summarize(Spins(30), batches(80), callbacks=[reads], **ON_DEVICE)
+    summary = summarize(Spins(30), batches(150), callbacks=[reads], **ON_DEVICE)
     train, (row,) = summary.stages["train"], summary.ranks
     assert train.gpu_busy_reason is None
     assert train.gpu_busy == pytest.approx(0.030 / train.phases["iter_time"].steady_mean, abs=0.04)
@@ -271,7 +271,7 @@ def test_busy_share_of_a_gpu_that_works_half_the_time():
 
 @needs_a_card
 def test_copies_are_not_busy_and_run_at_the_links_rate():
-    summary = summarize(Spins(10), batches(150, rows=2**26), **ON_DEVICE)
+    summary = summarize(Spins(10), batches(300, rows=2**26), **ON_DEVICE)
     train = summary.stages["train"]
     whole, copy = (train.phases[name].steady_mean for name in ("iter_time", "transfer_time"))
     assert train.gpu_busy == pytest.approx(0.010 / whole, abs=0.06)

@@ -52,6 +52,8 @@ LEAST_LEAD: Final = 1e-3
 SYNC_TOLERANCE: Final = 0.05
 # Its phase cannot end before the lead has run out, to the precision of the lead.
 OUTLASTED_PART: Final = 0.98
+# The same, of each iteration's own lead. A per-parameter optimizer on a V100 came to 0.977.
+ALWAYS_OUTLASTED_PART: Final = 0.995
 # The lead has collapsed if at most this part is left: kernels may be queued after the wait.
 COLLAPSED_PART: Final = 0.25
 # Backward launches like forward, and hardly ever synchronises. If the host is through it in this

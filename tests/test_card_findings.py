@@ -111,6 +111,13 @@ def test_forward_that_is_launched_as_fast_as_it_runs_leaves_the_loader_first(run
     assert all("seems to wait" in it.message for it in others if it.kind == "host_sync")
 
 
+def test_optimizer_that_lasts_as_long_as_the_lead_only_on_average_is_no_sync(run):
+    passes = (Kernels(400, 33, 58),), (Kernels(500, 66, 44),)
+    job = Job(*passes, (Kernels(320, 2, 23),), batch_bytes=19_000_000, pinned=False, jitter=0.15)
+    summary = run(job, is_plain_loop=True)
+    assert [finding.kind for finding in summary.findings] == ["launch_bound"]
+
+
 def test_each_of_several_syncs_gets_its_cure(run):
     first = run(Job(), scaler=True, callback_syncs=True, prog_bar=False, fetch=20).findings[0]
     assert (first.kind, first.predicted_iter_time) == ("host_sync", about(54))
@@ -303,7 +310,7 @@ def test_card_that_is_throttled_hard_now_and_then(cuda):
         cuda.nvml.throttle(*((1000, HEAT) if is_slow else (1980, 0)))
 
     callback = hooks(on_train_batch_start=flip)
-    (finding,) = summarize(Model(45), Loader(900), callbacks=[callback]).findings
+    (finding,) = summarize(Model(45, waits=True), Loader(900), callbacks=[callback]).findings
     assert (finding.kind, finding.predicted_iter_time) == ("throttled", about(45, rel=0.04))
 
 

@@ -141,10 +141,13 @@ class IterationFindings:
             < cost - limits.LEAST_SHARE * job.iter_time
         ):
             jointly = self._host_limit(cause, fixed) or jointly
+        predicted = job.period([cure]) if self._is_predictable() else None
+        if cause == causes.THROTTLING:  # A floor, since a host that waits for the card gains too
+            predicted = min(job.period([cure]), job.iter_time - cost)
         return self._finding(
             explanation,
             0.0 if counted_in else cost,
-            job.period([cure]) if self._is_predictable() else None,
+            predicted,
             counted_in=counted_in,
             jointly=jointly,
         )

@@ -29,6 +29,11 @@ def outlasts_lead(leg: Leg) -> bool:
     return has_stayed and leg.lead <= max(limits.COLLAPSED_PART * lead, limits.FULL_QUEUE)
 
 
+def always_stays(leg: Leg) -> bool:
+    """Until the lead has run out, as in a sync. Work of that mean length often ends sooner."""
+    return leg.host - leg.exposed >= limits.ALWAYS_OUTLASTED_PART * lead_before(leg)
+
+
 def seen_idle(name: str, leg: Leg) -> float:
     """How long the device has waited for work that queues nothing. In the step, that is hooks."""
     if name in legs.HOST_ONLY:

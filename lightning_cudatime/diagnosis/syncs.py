@@ -9,6 +9,7 @@ from lightning_cudatime.diagnosis import causes, legs
 from lightning_cudatime.diagnosis.causes import Cause
 from lightning_cudatime.diagnosis.evidence import Evidence
 from lightning_cudatime.diagnosis.leads import (
+    always_stays,
     builds_no_lead,
     is_quick_to_launch,
     lead_before,
@@ -41,7 +42,7 @@ def find_drain(name: str, leg: Leg, evidence: Evidence) -> Drain | None:
         hook = leg.hooks[readers[0]] if readers else _SELF_LOG
         return Drain(causes.SYNCS, hook, readers, callbacks)
 
-    place = _place_by_timing(name, leg) if has_stayed else None
+    place = _place_by_timing(name, leg) if has_stayed and always_stays(leg) else None
     if place is not None and place != own:
         hook = leg.hooks[place]
         is_queue = _leaves_a_full_queue(name, leg, hook)

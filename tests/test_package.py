@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from on_gpu import UNOPTIMISED
+
 ROOT = Path(__file__).parents[1]
 PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", "site"]
 
@@ -28,8 +30,7 @@ def run(*command, **options):
 
 @pytest.fixture(autouse=True)
 def _quick_build(monkeypatch):
-    unoptimised = "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF"
-    monkeypatch.setenv("CMAKE_ARGS", unoptimised)
+    monkeypatch.setenv("CMAKE_ARGS", UNOPTIMISED)
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ class CudaIterationTimer(Callback):
 
     Keys are ``{stage}/{name}``, in seconds: ``iter_time`` and its parts ``data_time``,
     ``transfer_time``, ``augment_time``, ``compute_time``, ``sync_time`` and ``other_time``.
+    On a GPU, each epoch also has ``gpu_busy``, the share of the time in which kernels ran.
     :meth:`summary` accounts for the whole run, and its findings say why that is slow.
 
     Args:

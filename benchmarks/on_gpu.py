@@ -23,7 +23,9 @@ BUILD = "Build"
 LEFT_OUT = 77  # The exit status of a part that lacks an optional package
 SECONDS_TO_END = 5  # For torchrun to end its workers, which are in sessions of their own
 REHEARSAL_PATIENCE = 4  # It may be on two busy cores.
-UNOPTIMISED = "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF"
+QUICK_BUILD = (
+    "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF -DCMAKE_UNITY_BUILD=ON"
+)
 REHEARSAL = (
     "**A rehearsal at toy size on the CPU, as there is no card. No figure below is a GPU's.**"
 )
@@ -141,8 +143,8 @@ def main() -> None:
         tools = f"{Path(sys.executable).parent}{os.pathsep}{site / 'bin'}"
         for name, first in {"PYTHONPATH": site, "PATH": tools}.items():
             environment[name] = os.pathsep.join(filter(None, (str(first), os.environ.get(name))))
-        if is_rehearsal:  # Its figures count for nothing, and this halves the build.
-            environment["CMAKE_ARGS"] = f"{os.environ.get('CMAKE_ARGS', '')} {UNOPTIMISED}"
+        if is_rehearsal:  # Its figures count for nothing.
+            environment["CMAKE_ARGS"] = f"{os.environ.get('CMAKE_ARGS', '')} {QUICK_BUILD}"
         chosen = [
             part
             for part in parts(site, arguments.wheels.resolve(), is_rehearsal=is_rehearsal)

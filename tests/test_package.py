@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from on_gpu import UNOPTIMISED
+from on_gpu import QUICK_BUILD
 
 ROOT = Path(__file__).parents[1]
 PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", "site"]
@@ -30,7 +30,7 @@ def run(*command, **options):
 
 @pytest.fixture(autouse=True)
 def _quick_build(monkeypatch):
-    monkeypatch.setenv("CMAKE_ARGS", UNOPTIMISED)
+    monkeypatch.setenv("CMAKE_ARGS", QUICK_BUILD)
 
 
 @pytest.fixture

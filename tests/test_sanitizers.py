@@ -30,7 +30,7 @@ def build_package(sanitizers):
     flags = f"-fsanitize={sanitizers} -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -g1"
     configure = ["-S", ROOT, "-B", "build", "-G", "Ninja", "-DCMAKE_BUILD_TYPE=Debug"]
     configure += [f"-DCMAKE_CXX_FLAGS_DEBUG={flags}", f"-DPython_EXECUTABLE={sys.executable}"]
-    configure += [f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"]
+    configure += [f"-Dpybind11_DIR={pybind11.get_cmake_dir()}", "-DCMAKE_UNITY_BUILD=ON"]
     tools = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     install = ["--install", "build", "--prefix", "lightning_cudatime"]
     for arguments in (configure, ["--build", "build"], install):

@@ -8,7 +8,7 @@ namespace {
 constexpr std::size_t kRecentIterations = 256;
 constexpr std::size_t kRecentSpans = 16'384;
 constexpr std::size_t kSlowIterations = 16;
-constexpr std::int64_t kNeighbours = 2;  // On each side of a slow iteration.
+constexpr std::int64_t kContext = 2;  // Iterations kept on each side of a slow one.
 constexpr Nanos kLeastCall = 100'000;  // Each hook of each callback is a call, and most do nothing.
 
 }  // namespace
@@ -22,7 +22,7 @@ void Trail::add(MarkedIteration iteration, const Times& device) {
   const Kept kept = std::make_shared<const MarkedIteration>(std::move(iteration));
   keep_as_recent(kept);
   for (Slow& slow : slowest_) {
-    if (kept->index - slow.index <= kNeighbours) slow.with_neighbours.push_back(kept);
+    if (kept->index - slow.index <= kContext) slow.with_neighbours.push_back(kept);
   }
   keep_if_slow(device.of(kWholeIteration).value_or(0));
 }
@@ -59,7 +59,7 @@ void Trail::keep_if_slow(Nanos length) {
   const auto place = std::find_if(slowest_.begin(), slowest_.end(),
                                   [&](const Slow& slow) { return slow.length < length; });
   const std::int64_t index = recent_.back()->index;
-  const auto first = recent_.end() - 1 - std::min(index, kNeighbours);
+  const auto first = recent_.end() - 1 - std::min(index, kContext);
   slowest_.insert(place, {length, index, {first, recent_.end()}});
 }
 

@@ -74,9 +74,9 @@ def unpack(additive: torch.Tensor, extreme: torch.Tensor, keys: Sequence[Key]) -
     tally = Tally()
     pieces = additive.split([_width(key) for key in keys])  # type: ignore[no-untyped-call]
     for key, piece, (high, negated_low) in zip(keys, pieces, extreme.tolist(), strict=True):
-        if piece[0]:
-            count, total, *bins = map(int, piece.tolist())
-            filled = Counter({index: size for index, size in enumerate(bins) if size})
+        (count, total), bins = map(int, piece[:2].tolist()), piece[2:].numpy()
+        if count:
+            filled = Counter({index: int(bins[index]) for index in bins.nonzero()[0].tolist()})
             tally[key] = Statistic(count, total, int(-negated_low), int(high), filled)
     return tally
 

@@ -1,5 +1,6 @@
 """Parts of training jobs whose every delay is planted, and ways to read what they logged."""
 
+import gc
 import itertools
 import json
 
@@ -12,6 +13,8 @@ from lightning_cudatime import CudaIterationTimer, Summary
 from lightning_cudatime.storage import documents
 from lightning_cudatime.storage.summary_file import checked
 from simulator.virtual_time import gpu, host, sync
+
+gc.freeze()  # Or each full collection, in every job of the tests, would walk all of torch.
 
 
 def ms(milliseconds):

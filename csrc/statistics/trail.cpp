@@ -8,7 +8,7 @@ namespace {
 constexpr std::size_t kRecentIterations = 256;
 constexpr std::size_t kRecentSpans = 16'384;
 constexpr std::size_t kSlowIterations = 16;
-constexpr std::int64_t kContext = 2;  // Iterations kept on each side of a slow one.
+constexpr std::int64_t kContext = 2;   // Iterations kept on each side of a slow one.
 constexpr Nanos kLeastCall = 100'000;  // Each hook of each callback is a call, and most do nothing.
 
 }  // namespace

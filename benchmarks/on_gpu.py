@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ MOST_SECONDS = 520
 BUILD = "Build"
 LEFT_OUT = 77  # The exit status of a part that lacks an optional package
 SECONDS_TO_END = 5  # For torchrun to end its workers, which are in sessions of their own
+LINES_TO_REPEAT = 15  # Of a part that has failed, at the end, which is all that a cut log shows
 REHEARSAL_PATIENCE = 4  # It may be on two busy cores.
 QUICK_BUILD = (
     "-DCMAKE_CXX_FLAGS_RELEASE=-O0 -DCMAKE_INTERPROCEDURAL_OPTIMIZATION=OFF -DCMAKE_UNITY_BUILD=ON"
@@ -68,41 +70,60 @@ def parts(site: Path, wheels: Path, *, is_rehearsal: bool) -> Iterator[Part]:
         yield Part(f"Overhead, {job}", 60, benchmark("overhead.py", job, *turns))
 
 
+class Outcome(NamedTuple):
+    words: str
+    seconds: float = 0
+    last_lines: Sequence[str] = ()
+
+    @property
+    def has_failed(self) -> bool:
+        return self.words not in ("passed", "left out")
+
+
 def run_all(all_parts: Iterable[Part], deadline: float, write: Write, **options: object) -> bool:
     """Says whether none has failed. `options` are those of `subprocess.Popen`."""
     outcomes = {}
     for part in all_parts:
         write(f"\n## {part.title}\n\n")
-        start = time.monotonic()
-        if (seconds := min(part.seconds, deadline - start - SECONDS_TO_END)) > 0:
+        if (seconds := min(part.seconds, deadline - time.monotonic() - SECONDS_TO_END)) > 0:
             write("```text\n")
-            outcome = _run(part.arguments, seconds, write, options)
+            outcomes[part.title] = _run(part.arguments, seconds, write, options)
             write("```\n\n")
         else:
-            outcome = "not run, as no time was left"
-        outcomes[part.title] = outcome, time.monotonic() - start
-        write(f"This part: {outcome}.\n")
+            outcomes[part.title] = Outcome("not run, as no time was left")
+        write(f"This part: {outcomes[part.title].words}.\n")
     write("\n## In all\n\n| Part | Outcome | Seconds |\n| --- | --- | --- |\n")
-    for title, (outcome, seconds) in outcomes.items():
-        write(f"| {title} | {outcome} | {seconds:.0f} |\n")
-    return all(outcome in ("passed", "left out") for outcome, _ in outcomes.values())
+    for title, outcome in outcomes.items():
+        write(f"| {title} | {outcome.words} | {outcome.seconds:.0f} |\n")
+    for title, outcome in outcomes.items():
+        if outcome.has_failed and outcome.last_lines:
+            write(f'\n"{title}" ended with:\n\n```text\n{"".join(outcome.last_lines)}```\n')
+    return not any(outcome.has_failed for outcome in outcomes.values())
 
 
-def _run(arguments: Sequence[str | Path], seconds: float, write: Write, options: dict) -> str:
+def _run(arguments: Sequence[str | Path], seconds: float, write: Write, options: dict) -> Outcome:
+    start, last_lines = time.monotonic(), deque[str](maxlen=LINES_TO_REPEAT)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
     process = subprocess.Popen(
         [sys.executable, *arguments], start_new_session=True, **pipes, **options
     )
-    copier = threading.Thread(target=lambda: list(map(write, process.stdout)), daemon=True)
+
+    def copy() -> None:
+        for line in process.stdout:
+            last_lines.append(line.removesuffix("\n") + "\n")  # Or it would swallow the fence
+            write(last_lines[-1])
+
+    copier = threading.Thread(target=copy, daemon=True)
     copier.start()
     try:
         status = process.wait(seconds)
+        words = {0: "passed", LEFT_OUT: "left out"}.get(status, f"FAILED with status {status}")
     except subprocess.TimeoutExpired:
-        return f"stopped after {seconds:.0f} s"
+        words = f"stopped after {seconds:.0f} s"
     finally:
         _end(process)
         copier.join(1)
-    return {0: "passed", LEFT_OUT: "left out"}.get(status, f"FAILED with status {status}")
+    return Outcome(words, time.monotonic() - start, list(last_lines))
 
 
 def _end(process: subprocess.Popen) -> None:

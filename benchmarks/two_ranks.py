@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from lightning_cudatime import load
+from lightning_cudatime import Summary, load
 
 DEMO = Path(__file__).resolve().parents[1] / "examples" / "byte_transformer.py"
 
@@ -43,6 +43,11 @@ def run_demo(folder: str, nodes: int) -> None:
             sys.exit("The demo has failed; its error is above.")
 
 
+def failures_in(run: Summary) -> list[str]:
+    """Other notes may tell of the machine, as that the job sped up when a neighbour ended."""
+    return [note for note in run.notes if "has failed" in note]
+
+
 def main() -> None:
     cards = torch.cuda.device_count()
     with tempfile.TemporaryDirectory() as folder:
@@ -50,12 +55,20 @@ def main() -> None:
         run = load(folder)
     train = run.stages["train"]
     backend = "nccl" if "cuda:nccl" in run.backend else "gloo"
-    found = run.clock, backend, len(run.ranks), train.iterations, train.dropped, run.notes
-    wanted = *(("cuda", "nccl") if cards else ("host", "gloo")), 2, 600, 0, []
-    print("The clock, the backend, ranks, iterations, dropped ones and notes:", *found)
+    checks = {
+        "The clock": (run.clock, "cuda" if cards else "host"),
+        "The backend": (backend, "nccl" if cards else "gloo"),
+        "Ranks": (len(run.ranks), 2),
+        "Iterations": (train.iterations, 600),
+        "Dropped iterations": (train.dropped, 0),
+        "All waits are seen": (run.sees_all_waits, True),
+        "The timer's failures": (failures_in(run), []),
+    }
     if cards == 1:
         print("The ranks shared one card, so this shows that the job works, and not its speed.")
-    sys.exit(None if found == wanted else f"They should be {wanted}.")
+    for name, (found, wanted) in checks.items():
+        print(f"{name}: {found}" + f", and should be {wanted}" * (found != wanted))
+    sys.exit(any(found != wanted for found, wanted in checks.values()))
 
 
 if __name__ == "__main__":

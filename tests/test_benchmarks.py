@@ -9,6 +9,9 @@ import pytest
 
 import on_gpu
 from cases import HEALTHY, Case
+from jobs import Loader, Model, summarize
+from lightning_cudatime import CudaIterationTimer
+from two_ranks import failures_in
 
 SCRIPT = Path(__file__).parents[1] / "benchmarks" / "diagnosis.py"
 
@@ -59,3 +62,29 @@ def test_gpu_harness_goes_on_after_a_failure_and_a_hang_and_keeps_its_deadline()
     assert on_gpu.run_all(parts[2:], time.monotonic() + 200, written.append)
     assert not on_gpu.run_all(parts[2:], time.monotonic(), written.append)
     assert "no time was left" in written[-1]
+
+
+def test_gpu_harness_ends_with_the_last_lines_of_what_failed():
+    fails = r"print('early', *range(99), sep='\n'); raise SystemExit('the cause')"
+    parts = [
+        on_gpu.Part("fails", 60, ["-u", "-c", fails]),
+        on_gpu.Part("works", 60, ["-c", "print('a figure')"]),
+    ]
+    written = []
+    on_gpu.run_all(parts, time.monotonic() + 200, written.append)
+    ending = "".join(written).partition("## In all")[2]
+    assert ending.endswith("98\nthe cause\n```\n")
+    assert ("early" in ending, "a figure" in ending) == (False, False)
+
+
+def test_demo_that_speeds_up_has_not_failed(cpu):
+    summary = summarize(Model([500] * 10 + [1000] * 60 + [500] * 60), Loader(130))
+    assert summary.notes[0].startswith("The latest iterations are faster")
+    assert failures_in(summary) == []
+
+
+def test_demo_whose_timer_has_failed_is_caught(cpu):
+    timer = CudaIterationTimer(length_fn=lambda batch: 1 // 0)
+    with pytest.warns(RuntimeWarning, match="ZeroDivisionError"):
+        (failure,) = failures_in(summarize(Model(10), Loader(20), timer=timer))
+    assert "ZeroDivisionError" in failure

@@ -8,17 +8,11 @@ pybind11_add_module(_core
   csrc/clocks/cuda_clock.cpp
   csrc/clocks/driver.cpp
   csrc/clocks/platform_$<IF:$<PLATFORM_ID:Windows>,windows,posix>.cpp
-  csrc/marks/marker.cpp
   csrc/marks/recorder.cpp
   csrc/python/bindings.cpp
-  csrc/python/shortcut.cpp
-  csrc/python/watch.cpp
   csrc/statistics/history.cpp
-  csrc/statistics/trail.cpp
+  csrc/statistics/iteration_log.cpp
 )
-# The tests' builds join the files to save time. This one has the same local names as shortcut.cpp.
-set_source_files_properties(csrc/python/watch.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-set_target_properties(_core PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 target_include_directories(_core PRIVATE csrc)
 target_compile_features(_core PRIVATE cxx_std_17)
 target_link_libraries(_core PRIVATE ${CMAKE_DL_LIBS})

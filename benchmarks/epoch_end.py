@@ -27,12 +27,12 @@ class Peers:
     def __init__(self) -> None:
         self.collectives, self.seconds = 0, 0.0
 
-    def all_reduce(self, tensor: torch.Tensor, _operation: object) -> None:
+    def all_reduce(self, tensor: torch.Tensor, *_: object) -> None:
         self.collectives += 1
         if tensor.shape == (2,):  # The widths of a row's parts
             tensor[-1] += ROOM_FOR_RANKS
 
-    def all_gather_single(self, rows: torch.Tensor, own: torch.Tensor) -> None:
+    def all_gather_single(self, rows: torch.Tensor, own: torch.Tensor, _group: object) -> None:
         self.collectives += 1
         start, template = perf_counter(), own.numpy().tobytes()
         for rank, row in enumerate(rows.view(-1, len(own)).numpy()):

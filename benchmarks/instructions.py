@@ -14,9 +14,8 @@ from itertools import count
 from pathlib import Path
 
 import workloads
-from lightning_cudatime.adapters import outlet
-from lightning_cudatime.engine import live
-from lightning_cudatime.marks import instruments
+from lightning_cudatime.integrations.lightning import adapter, loggers
+from lightning_cudatime.measure import session
 from timers import NO_TIMER, OURS, TIMERS
 
 WARM_UP_STEPS = 300
@@ -25,9 +24,9 @@ SLOWDOWN = 50
 
 
 def train_counted(timer: str) -> None:
-    instruments._LOOK_INTERVAL_NANOSECONDS *= SLOWDOWN
-    outlet._SECONDS_BETWEEN_SAVES *= SLOWDOWN
-    live._FIRST_SECONDS *= SLOWDOWN
+    session._POLL_INTERVAL_NANOSECONDS *= SLOWDOWN
+    loggers._SECONDS_BETWEEN_SAVES *= SLOWDOWN
+    adapter._NANOSECONDS_BETWEEN_SETTINGS *= SLOWDOWN
     steps = count(-WARM_UP_STEPS)
 
     def before_step() -> bool:

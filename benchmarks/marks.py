@@ -3,14 +3,19 @@
 import builtins
 import statistics
 import tempfile
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter, sleep, thread_time
 
 import torch
 
-from lightning_cudatime import LoopTimer, _core
-from lightning_cudatime.marks import clocks, gpu_gauge
-from lightning_cudatime.phases import NAMES
+from lightning_cudatime import LoopTimer
+from lightning_cudatime.failures import Failures
+from lightning_cudatime.measure import clocks
+from lightning_cudatime.measure.gpu import GpuGauge
+from lightning_cudatime.measure.marker import Marker
+from lightning_cudatime.model.phases import TRANSFER
 from simulator import driver
 from simulator.virtual_time import CudaWorld
 
@@ -20,11 +25,11 @@ READINGS = 8
 
 def time_a_mark(device: torch.device) -> None:
     recorder = clocks.open_timebase(device).recorder
-    marker = _core.Marker(recorder, NAMES)
-    marker.enter_loop("train", augments=False)
-    marks = [marker.start_fetch, marker.start_transfer, marker.stop_transfer, marker.start_step]
-    marks += [marker.step.start_backward, marker.step.start_update, marker.stop_step]
-    burst = [*marks, marker.finish_training_batch] * ITERATIONS_IN_A_BURST
+    marker = Marker(recorder, Failures(0), Counter())
+    marker.start_loop("train")
+    marks = [marker.start_fetch, partial(marker.prepare, TRANSFER), marker.start_batch]
+    marks += [marker.start_step, marker.start_backward, marker.start_update, marker.stop_step]
+    burst = [*marks, marker.finish_batch] * ITERATIONS_IN_A_BURST
 
     def seconds_a_mark() -> float:
         start = perf_counter()
@@ -45,25 +50,19 @@ def time_a_mark(device: torch.device) -> None:
 
 def time_a_reading(device: torch.device, pause: Callable[[float], object], source: str) -> None:
     """The thread's processor time, which is more than it can hold the GIL for."""
-    every, costs = gpu_gauge.every, []
+    read, costs = GpuGauge.read, []
 
-    class Timed:
-        def __init__(self, read: Callable[[], bool]) -> None:
-            self._read = read
+    def timed_read(gauge: GpuGauge) -> None:
+        start = thread_time()
+        read(gauge)
+        costs.append(thread_time() - start)
 
-        def read(self) -> bool:
-            start = thread_time()
-            goes_on = self._read()
-            costs.append(thread_time() - start)
-            return goes_on
-
-    kept: list[Timed] = []  # The thread does not keep it alive.
-    gpu_gauge.every = lambda gap, read: kept.append(Timed(read)) or every(gap, kept[-1].read)
+    GpuGauge.read = timed_read
     with LoopTimer(torch.nn.Identity(), device=device, print_summary=False) as timer:
         for _ in timer.wrap(range(1000 * READINGS)):
             pause(0.001)
-    if len(costs) < 2:
-        raise SystemExit(f"No reading: {timer.summary().stages['train'].gpu_busy_reason}")
+    if not (summary := timer.summary()).ranks[0].card:  # NVML was not opened.
+        raise SystemExit(f"No reading: {summary.stages['train'].gpu_busy_reason}")
     seconds = statistics.median(costs[1:])  # The first opens NVML.
     print(
         f"One reading of {source}: {seconds * 1e6:.0f} us a second, or {seconds * 1e3:.2f} us in "

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import playback
 from kineto import Trace
-from lightning_cudatime.thresholds import LEAST_SHARE
+from lightning_cudatime.analysis.rule import LEAST_SHARE
 from simulator import driver
 
 _CAUSE_OF_PHASE = {"data": "input_bound", "transfer": "transfer_bound", "other": "overhead_bound"}

@@ -23,14 +23,14 @@ INTERVAL_SECONDS = 370e-6
 WARM_UP_STEPS = 1500
 LEAST_SHARED_MICROSECONDS = 3
 
-LOOKS = ("write_rows", "show_live", "keep_summary_current")
+POLLS = ("_write_rows", "show_live")
 PARTS_BY_PATH = {
-    "marks/work.py": "Counting a batch's samples",
-    "cudatime/probes/": "Taps on Lightning's methods",
-    "lightning_cudatime/": "The hooks at a batch's end",
+    "measure/work.py": "Counting a batch's samples",
+    "measure/marker.py": "The state machine, and the core's marks",
+    "lightning_cudatime/": "Listening to Lightning",
     "/contextlib.py": "Lightning's idle profiler",
     "/profilers/": "Lightning's idle profiler",
-    "pytorch_lightning/": "Lightning's calls of one more callback, and the core's marks",
+    "pytorch_lightning/": "Lightning's calls of one more callback",
 }
 
 Profile = Counter[tuple[str, str]]  # Microseconds an iteration, by part and function
@@ -38,7 +38,7 @@ Profile = Counter[tuple[str, str]]  # Microseconds an iteration, by part and fun
 
 def place_of(frame: FrameType) -> tuple[str, str]:
     path, name = frame.f_code.co_filename, frame.f_code.co_name
-    if any(caller.f_code.co_name in LOOKS for caller, _ in walk_stack(frame)):
+    if any(caller.f_code.co_name in POLLS for caller, _ in walk_stack(frame)):
         return "Reading marks, live values and the logger's rows", ""
     part = next((it for piece, it in PARTS_BY_PATH.items() if piece in path), "All else")
     return part, f"{path}:{name}"

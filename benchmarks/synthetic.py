@@ -8,18 +8,18 @@ from pathlib import Path
 
 import torch
 
-from lightning_cudatime import _core, phases
-from lightning_cudatime.engine.books import Books
-from lightning_cudatime.failures import FuseBox
-from lightning_cudatime.marks import clocks
-from lightning_cudatime.marks.instruments import Instruments, Place
+from lightning_cudatime import _core
+from lightning_cudatime.analysis import analyze
+from lightning_cudatime.failures import Failures
+from lightning_cudatime.measure import clocks
+from lightning_cudatime.measure.session import Identity, Session
+from lightning_cudatime.measure.snapshot import take_snapshot
+from lightning_cudatime.model import phases
+from lightning_cudatime.model.schema import RankSnapshot
 from lightning_cudatime.options import Options
 from lightning_cudatime.storage.journal import Journal
 from lightning_cudatime.storage.names import new_run_id
-from lightning_cudatime.storage.rebuilding import rebuild
-from lightning_cudatime.storage.records import Totals
 from lightning_cudatime.storage.run_folder import RunFolder
-from lightning_cudatime.summary import Payer
 
 _SERIES = ("train", None)
 _MILLISECOND = 10**6
@@ -46,9 +46,9 @@ class Plan:
 
 def write_run(plan: Plan, dirpath: Path) -> None:
     run_id, folder = new_run_id("fit"), RunFolder(str(dirpath))
-    totals = [_Rank(plan, rank, run_id, folder).train() for rank in range(plan.ranks)]
+    snapshots = [_Rank(plan, rank, run_id, folder).train() for rank in range(plan.ranks)]
     if plan.is_finished:
-        folder.write_summary(rebuild(totals, None))
+        folder.write_summary(analyze(snapshots))
 
 
 class _Rank:
@@ -57,18 +57,15 @@ class _Rank:
         self._now = 0
         self._jitter = partial(random.Random(rank).uniform, 0.95, 1.05)
         self._recorder = recorder = _core.Recorder(
-            _core.HostClock(), 4096, phases.PARENTS, lambda: self._now, clocks._RULES
+            _core.HostClock(), 4096, phases.PARENTS, lambda: self._now, clocks.RULES
         )
-        place = Place(rank, plan.ranks, torch.device("cpu"), FuseBox(rank))
-        timebase = clocks.Timebase(recorder)
-        instruments = Instruments(place, timebase, _OPTIONS, None, place.fuses.fuse("timing"))
-        self._calls, self._work = instruments.host_calls, instruments.work
-        columns = instruments.regions.column_names
+        identity = Identity(run_id, "fit", rank, plan.ranks, torch.device("cpu"))
+        self._session = Session(identity, clocks.Timebase(recorder), _OPTIONS, None, Failures(rank))
+        columns = self._session.regions.column_names
         columns += (f"{phases.REGION_PREFIX}layer {number}" for number in range(plan.regions))
-        self._books = Books(instruments, run_id, "fit")
-        self._journal = Journal(folder, recorder, run_id, rank, columns, lambda: self._calls.payers)
+        self._journal = Journal(folder, recorder, columns, self._session.callees)
 
-    def train(self) -> Totals:
+    def train(self) -> RankSnapshot:
         plan = self._plan
         self._pass(4000)
         for step in range(plan.iterations):
@@ -76,26 +73,25 @@ class _Rank:
             if (step + 1) % max(plan.iterations // plan.saves, 1) == 0:
                 self._save()
         self._recorder.end()
-        self._books.status = "finished" if plan.is_finished else "running"
-        return self._save()
+        return self._save("finished" if plan.is_finished else "running")
 
     def _iterate(self, step: int) -> None:
         recorder = self._recorder
-        recorder.begin(phases.STEP_SYNC if self._plan.ranks > 1 else phases.DATA)
+        recorder.begin(phases.COLUMNS[phases.STEP_SYNC if self._plan.ranks > 1 else phases.DATA])
         recorder.set_step(step)
         recorder.count(_SERIES)
-        self._work.count(_SERIES, _BATCH, 1)
+        self._session.work.count(_SERIES, _BATCH)
         for phase, ms in self._phases(step):
-            recorder.mark(phase)
+            recorder.mark(phases.COLUMNS[phase])
             if phase == phases.FORWARD:
                 self._forward(ms)
             else:
                 self._pass(ms)
         if self._rank == 0 and self._has_checkpoint(step):
-            with self._calls.watch(Payer("checkpoint", "ModelCheckpoint")):
+            with self._session.listener(callee=("checkpoint", "ModelCheckpoint")):
                 self._pass(900)
 
-    def _phases(self, step: int) -> Iterator[tuple[int, float]]:
+    def _phases(self, step: int) -> Iterator[tuple[str, float]]:
         plan = self._plan
         delay = 20 * (3 * step >= plan.iterations)
         is_slow = self._rank == plan.slow_rank
@@ -112,7 +108,7 @@ class _Rank:
         yield phases.AFTER_STEP, 0.6
 
     def _forward(self, ms: float) -> None:
-        first, count = len(phases.NAMES), self._plan.regions
+        first, count = len(phases.PHASES), self._plan.regions
         for region in range(first, first + count):
             self._recorder.enter_region(region)
             self._pass(ms / (count + 1))
@@ -125,9 +121,8 @@ class _Rank:
     def _pass(self, ms: float) -> None:
         self._now += int(ms * _MILLISECOND * self._jitter())
 
-    def _save(self) -> Totals:
-        totals = self._books.own_totals()
+    def _save(self, status: str = "running") -> RankSnapshot:
+        self._recorder.read_finished_marks()
         host = f"node-{self._rank // _RANKS_PER_HOST}"
-        totals = replace(totals, report=replace(totals.report, host=host))
-        self._journal.save(totals)
-        return totals
+        self._journal.save(snapshot := replace(take_snapshot(self._session, status), host=host))
+        return snapshot

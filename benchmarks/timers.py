@@ -13,7 +13,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.profilers import PassThroughProfiler
 
 from host_timer import HostTimer
-from lightning_cudatime import CudaIterationTimer, _core
+from lightning_cudatime import CudaIterationTimer
 
 Settings = dict[str, Any]
 
@@ -21,9 +21,9 @@ NO_TIMER, OURS = "no timer", "CudaIterationTimer"
 NO_PROFILER = "no timer or profiler"
 
 
-class _Skipped(dict[str, _core.Watch]):
-    def __missing__(self, action: str) -> _core.Watch:
-        return self.setdefault(action, _core.Watch((), (), action))
+class _Skipped(dict[str, nullcontext[str]]):
+    def __missing__(self, action: str) -> nullcontext[str]:
+        return self.setdefault(action, nullcontext(action))
 
 
 def _without_profiler() -> AbstractContextManager[Settings]:

@@ -8,7 +8,7 @@
 namespace cudatime {
 
 // An iteration's time in one phase, without the phases under it.
-struct Leg {
+struct PhaseTimes {
   Column phase = kNoPhase;
   Nanos device = 0;
   Nanos host = 0;
@@ -17,7 +17,7 @@ struct Leg {
 };
 
 struct Call {
-  Payer payer;
+  Callee callee;
   Column phase;
   Nanos length;
 };
@@ -27,29 +27,29 @@ struct Iteration {
   std::int64_t step = 0;
   Nanos start = 0;   // On the host, from the recorder's creation.
   Nanos length = 0;  // On the device's clock.
-  std::vector<Leg> legs;
+  std::vector<PhaseTimes> phases;
   std::vector<Call> calls;
 
-  const Leg* find(Column phase) const {
-    const auto leg = std::find_if(legs.begin(), legs.end(),
-                                  [&](const Leg& known) { return known.phase == phase; });
-    return leg == legs.end() ? nullptr : &*leg;
+  const PhaseTimes* find(Column phase) const {
+    const auto times = std::find_if(phases.begin(), phases.end(),
+                                  [&](const PhaseTimes& known) { return known.phase == phase; });
+    return times == phases.end() ? nullptr : &*times;
   }
 
-  void add(const Leg& part) {
+  void add(const PhaseTimes& part) {
     length += part.device;
-    for (Leg& leg : legs) {
-      if (leg.phase != part.phase) continue;
-      leg = {leg.phase, leg.device + part.device, leg.host + part.host, leg.exposed + part.exposed,
+    for (PhaseTimes& times : phases) {
+      if (times.phase != part.phase) continue;
+      times = {times.phase, times.device + part.device, times.host + part.host, times.exposed + part.exposed,
              part.lead};
       return;
     }
-    legs.push_back(part);
+    phases.push_back(part);
   }
 
   void add(const Call& part) {
     for (Call& call : calls) {
-      if (call.payer != part.payer || call.phase != part.phase) continue;
+      if (call.callee != part.callee || call.phase != part.phase) continue;
       call.length += part.length;
       return;
     }
@@ -59,9 +59,9 @@ struct Iteration {
   // The same iteration, with all of one phase counted as another.
   Iteration folded(Column phase, Column into) const {
     Iteration result{step, start, 0, {}, {}};
-    for (Leg leg : legs) {
-      if (leg.phase == phase) leg.phase = into;
-      result.add(leg);
+    for (PhaseTimes times : phases) {
+      if (times.phase == phase) times.phase = into;
+      result.add(times);
     }
     for (Call call : calls) {
       if (call.phase == phase) call.phase = into;

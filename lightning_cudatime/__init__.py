@@ -2,11 +2,13 @@
 
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-__all__ = ["CudaIterationTimer", "LoopTimer", "Summary", "load", "region"]
+__all__ = ["CudaIterationTimer", "Finding", "LoopTimer", "Summary", "load", "region"]
+__version__ = "0.1.0"
 
-if find_spec(f"{__name__}._core") is None:
+if find_spec(f"{__name__}._core") is None and Path(__file__).parent.with_name("csrc").exists():
     raise ImportError(
         f"{__path__[0]} is a source folder without the built core, and hides any installed copy. "
         "Start Python in another folder, or build this one with `pip install --editable .`"
@@ -14,18 +16,19 @@ if find_spec(f"{__name__}._core") is None:
 
 if TYPE_CHECKING:
     from lightning_cudatime.callback import CudaIterationTimer
-    from lightning_cudatime.marks.regions import region
+    from lightning_cudatime.measure.regions import region
+    from lightning_cudatime.model.schema import Finding, Summary
     from lightning_cudatime.storage.loading import load
-    from lightning_cudatime.summary import Summary
     from lightning_cudatime.timer import LoopTimer
 else:
     # On first use: torch takes seconds to import, and reading a run does not need it.
     _MODULE_OF = {
         "CudaIterationTimer": "callback",
+        "Finding": "model.schema",
         "LoopTimer": "timer",
-        "Summary": "summary",
+        "Summary": "model.schema",
         "load": "storage.loading",
-        "region": "marks.regions",
+        "region": "measure.regions",
     }
 
     def __getattr__(name: str) -> object:

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from lightning_cudatime.adapters.trainer_run import TrainerRun
-from lightning_cudatime.adapters.trainer_timing import BatchCounts
-from lightning_cudatime.engine.starting import start_on_all_ranks
-from lightning_cudatime.failures import leaves_no_traceback
+from lightning_cudatime.failures import THE_REST, TIMING, Failures
+from lightning_cudatime.integrations.lightning.adapter import TrainerAdapter
+from lightning_cudatime.integrations.lightning.namespaces import Callback
+from lightning_cudatime.model.phases import Loader, SeriesKey
+from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.options import Options, parse_dirpath, parse_reductions
-from lightning_cudatime.phases import Loader, Stage
-from lightning_cudatime.probes.namespaces import Callback
-from lightning_cudatime.summary import Method, Status, Summary
 
 if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
+
+
+class _Shared:
+    """What a timer has in common with its copies. Some frameworks train with a deep copy."""
+
+    summary: Summary | None = None
+
+    def __deepcopy__(self, memo: object) -> _Shared:
+        return self
 
 
 class CudaIterationTimer(Callback):
@@ -75,6 +83,7 @@ class CudaIterationTimer(Callback):
             length_fn,
         )
         self._last_summary: Summary | None = None
+        self._of_copies = _Shared()
         self._forget_runs()
 
     @cached_property
@@ -85,64 +94,71 @@ class CudaIterationTimer(Callback):
     def summary(self) -> Summary:
         """Sums up the run that is under way, or else the last one. It runs no collective.
 
-        In mid-epoch, it has the other ranks' iterations up to the last epoch's end.
+        In mid-epoch, it has the other ranks' iterations up to the last epoch's end. A timer that
+        has never run gives the last summary of a copy of it.
 
         Raises:
             RuntimeError: If no run has started in this process, or its summary has failed.
         """
-        summary = [*self._runs.values()][-1].summary() if self._runs else self._last_summary
+        if self._adapters:
+            summary = [*self._adapters.values()][-1].run.summary()
+        else:
+            summary = self._last_summary or self._of_copies.summary
         if summary is None:
+            where = repr(self._options.dirpath) if self._options.dirpath else "the logger's folder"
             raise RuntimeError(
-                "There is no summary. Either this timer has not run in this process (under "
-                "ddp_spawn, use lightning_cudatime.load), or a warning has said why."
+                "There is no summary. Either a warning has said why, or this timer has not run. If "
+                "a pickle of it has, as under ddp_spawn, that run is on disk: pass "
+                f"{where} to lightning_cudatime.load."
             )
         return summary
 
     def _forget_runs(self) -> None:
-        self._runs: dict[Trainer, TrainerRun] = {}
+        self._adapters: dict[Trainer, TrainerAdapter] = {}
         # Kept between runs, so that `validate` after `fit` does not take a key's steps back.
-        self._batch_counts: WeakKeyDictionary[Trainer, BatchCounts] = WeakKeyDictionary()
+        self._steps: WeakKeyDictionary[Trainer, Counter[SeriesKey]] = WeakKeyDictionary()
 
     # A run holds native handles, so a copy or a pickle starts without any.
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_runs", "_batch_counts")}
+        return {k: v for k, v in vars(self).items() if k not in ("_adapters", "_steps")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"_of_copies": _Shared()} | state)  # The first release's pickles lack it.
         self._forget_runs()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._close_run(trainer, "interrupted", prints=False)
-        self._last_summary = None
-        batch_counts = self._batch_counts.setdefault(trainer, BatchCounts())
-        method = cast(Method, getattr(stage, "value", stage))  # Lightning passes an enum.
-        start = partial(TrainerRun, self, trainer, method, self._options, batch_counts)
-        device = trainer.strategy.root_device
-        if run := start_on_all_ranks(start, device, has_peers=trainer.world_size > 1):
-            self._runs[trainer] = run
-            run.last_resort.run(run.attach, partial(self._interrupt, trainer))
+        failures = Failures(trainer.global_rank)
+        failures.run(THE_REST, self._close, trainer, RuntimeError())  # A run that no hook has ended
+        self._last_summary = self._of_copies.summary = None
+        method = getattr(stage, "value", stage)  # Lightning passes an enum.
+        settings = method, self._options, self._steps.setdefault(trainer, Counter()), failures
+        if adapter := failures.run(THE_REST, TrainerAdapter.start, self, trainer, *settings):
+            self._adapters[trainer] = adapter
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if run := self._runs.get(trainer):
-            run.last_resort.run(run.finish)
-        self._close_run(trainer, "finished", prints=True)
+        if adapter := self._adapters.get(trainer):
+            adapter.failures.run(THE_REST, adapter.finish)
+            adapter.failures.run(THE_REST, self._close, trainer, None)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        self._interrupt(trainer, exception)  # Lightning calls no teardown after this.
+        if adapter := self._adapters.get(trainer):  # Lightning calls no teardown after this.
+            adapter.failures.run(THE_REST, self._close, trainer, exception)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        if run := self._runs.get(trainer):
-            run.finish_batch("train", None, batch)
+        if adapter := self._adapters.get(trainer):
+            adapter.failures.run(THE_REST, adapter.finish_batch, "train", None, batch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._finish_epoch(trainer, "train")
+        if adapter := self._adapters.get(trainer):
+            adapter.failures.run(THE_REST, adapter.finish_epoch, "train")
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start_evaluation(trainer, "validation")
+        if adapter := self._adapters.get(trainer):
+            adapter.failures.run(TIMING, adapter.start_evaluation, "validation")
 
     def on_validation_batch_end(
         self,
@@ -153,13 +169,18 @@ class CudaIterationTimer(Callback):
         batch_idx: int,
         dataloader_idx: Loader = None,
     ) -> None:
-        self._finish_batch(trainer, "validation", dataloader_idx, batch)
+        if adapter := self._adapters.get(trainer):
+            adapter.failures.run(
+                THE_REST, adapter.finish_batch, "validation", dataloader_idx, batch
+            )
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._finish_epoch(trainer, "validation")
+        if adapter := self._adapters.get(trainer):
+            adapter.failures.run(THE_REST, adapter.finish_epoch, "validation")
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start_evaluation(trainer, "test")
+        if adapter := self._adapters.get(trainer):
+            adapter.failures.run(TIMING, adapter.start_evaluation, "test")
 
     def on_test_batch_end(
         self,
@@ -170,13 +191,16 @@ class CudaIterationTimer(Callback):
         batch_idx: int,
         dataloader_idx: Loader = None,
     ) -> None:
-        self._finish_batch(trainer, "test", dataloader_idx, batch)
+        if adapter := self._adapters.get(trainer):
+            adapter.failures.run(THE_REST, adapter.finish_batch, "test", dataloader_idx, batch)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._finish_epoch(trainer, "test")
+        if adapter := self._adapters.get(trainer):
+            adapter.failures.run(THE_REST, adapter.finish_epoch, "test")
 
     def on_predict_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._start_evaluation(trainer, "predict")
+        if adapter := self._adapters.get(trainer):
+            adapter.failures.run(TIMING, adapter.start_evaluation, "predict")
 
     def on_predict_batch_end(
         self,
@@ -187,26 +211,13 @@ class CudaIterationTimer(Callback):
         batch_idx: int,
         dataloader_idx: Loader = None,
     ) -> None:
-        self._finish_batch(trainer, "predict", dataloader_idx, batch)
+        if adapter := self._adapters.get(trainer):
+            adapter.failures.run(THE_REST, adapter.finish_batch, "predict", dataloader_idx, batch)
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._finish_epoch(trainer, "predict")
+        if adapter := self._adapters.get(trainer):
+            adapter.failures.run(THE_REST, adapter.finish_epoch, "predict")
 
-    def _start_evaluation(self, trainer: Trainer, stage: Stage) -> None:
-        if run := self._runs.get(trainer):
-            run.last_resort.run(run.start_evaluation, stage)
-
-    def _finish_batch(self, trainer: Trainer, stage: Stage, loader: Loader, batch: Any) -> None:
-        if run := self._runs.get(trainer):
-            run.finish_batch(stage, loader, batch)
-
-    def _finish_epoch(self, trainer: Trainer, stage: Stage) -> None:
-        if run := self._runs.get(trainer):
-            run.last_resort.run(run.finish_epoch, stage)
-
-    def _interrupt(self, trainer: Trainer, exception: BaseException) -> None:
-        self._close_run(trainer, "interrupted", prints=leaves_no_traceback(exception))
-
-    def _close_run(self, trainer: Trainer, status: Status, *, prints: bool) -> None:
-        if run := self._runs.pop(trainer, None):
-            self._last_summary = run.last_resort.run(run.close, status, prints=prints)
+    def _close(self, trainer: Trainer, error: BaseException | None) -> None:
+        if adapter := self._adapters.pop(trainer, None):
+            self._last_summary = self._of_copies.summary = adapter.close(error)

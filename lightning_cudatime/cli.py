@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from argparse import SUPPRESS, Action, ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Sequence
 from math import inf
-from typing import NoReturn, get_args
+from typing import NoReturn
 
-from lightning_cudatime.summary import Method
+from lightning_cudatime import __version__
+from lightning_cudatime.model.schema import METHODS
 from lightning_cudatime.words import printable
 
 _PROGRAM = "lightning-cudatime"
@@ -42,25 +43,15 @@ class _Parser(ArgumentParser):
         sys.exit(_BAD_INPUT)
 
 
-class _Version(Action):
-    def __call__(self, *_: object, **__: object) -> NoReturn:
-        from importlib.metadata import version
-
-        print(_PROGRAM, version(_PROGRAM))
-        sys.exit(0)
-
-
 def _parser() -> ArgumentParser:
     parser = _Parser(_PROGRAM, description="Reads the runs that the timer has saved.")
-    parser.add_argument(
-        "--version", action=_Version, nargs=0, default=SUPPRESS, help="print the version and exit"
-    )
+    parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str) -> ArgumentParser:
         # An abbreviation that works today would break with a later flag.
         its = subparsers.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        its.add_argument("--method", choices=get_args(Method), help="take the latest run of this")
+        its.add_argument("--method", choices=METHODS, help="take the latest run of this")
         return its
 
     report = command("report", "print where a run's time went, and why")

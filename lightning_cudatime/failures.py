@@ -5,14 +5,35 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from functools import partial
+from typing import Final, NamedTuple, ParamSpec, TypeVar
 
+from lightning_cudatime.signals import came_from_a_handler
 from lightning_cudatime.words import as_unicode
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_LONGEST_KEPT_CAUSE = 300  # In characters. It travels in the rank's short row.
+_LONGEST_KEPT_CAUSE = 300  # In characters. It is sent to the other ranks.
+
+
+class Domain(NamedTuple):
+    """A part of the timer that fails on its own, and leaves the others working."""
+
+    name: str
+    retries: bool = False  # Otherwise it is off after its first failure.
+
+
+TIMING: Final = Domain("timing")
+NVML: Final = Domain("reading NVML", retries=True)
+LOGGING: Final = Domain("logging")
+COLLECTIVES: Final = Domain("the reduction over ranks")
+EXCHANGE: Final = Domain("the exchange of rows between epochs' ends", retries=True)
+SUMMARY: Final = Domain("the summary", retries=True)
+SAVING: Final = Domain("saving the run", retries=True)
+# What no other domain covers. It never gives up, or the rank would miss its peers' collectives.
+THE_REST: Final = Domain("the timer", retries=True)
+# Besides, what the user has supplied fails on its own: each logger, each function, and the batches.
 
 
 def warn(message: str) -> None:
@@ -23,83 +44,46 @@ def warn(message: str) -> None:
         logging.getLogger(__name__).warning(text)
 
 
-def leaves_no_traceback(error: BaseException) -> bool:
-    """Only then is the table printed, which would be in a traceback's way."""
-    return isinstance(error, KeyboardInterrupt | SystemExit)
+class Failures:
+    """Those of one rank in one run."""
 
-
-class FuseBox:
-    """Hands out one rank's fuses for one run, and keeps what has failed for the summary's notes."""
-
-    def __init__(self, rank: int | None) -> None:
+    def __init__(self, rank: int) -> None:
         self.rank = rank
-        self.causes: dict[str, str] = {}  # By the part that has failed
+        self.causes: dict[str, str] = {}  # By the domain's name
+        self.off: set[Domain] = set()
+        self.is_timing = True
 
-    def fuse(self, part: str) -> Fuse:
-        return Fuse(part, self)
-
-    def retry(self, part: str) -> Retry:
-        return Retry(part, self)
-
-    def note(self, part: str, cause: str) -> None:
-        # A new dict, as another thread may be reading the old one.
-        self.causes = self.causes | {part: as_unicode(cause[:_LONGEST_KEPT_CAUSE])}
-
-    def report(self, part: str, consequence: str, error: Exception) -> None:
-        cause = f"{type(error).__name__}: {error}"
-        self.note(part, cause)
-        where = "" if self.rank is None else f" on rank {self.rank}"
-        warn(f"{part} failed{where} and {consequence}. Training goes on. The cause: {cause}")
-
-
-class Retry:
-    """For work that may recover, as on a disk. Only the first failure is reported."""
-
-    def __init__(self, part: str, box: FuseBox) -> None:
-        self._part = part
-        self._box = box
-        self._has_failed = False
-
-    def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+    def run(
+        self, domain: Domain, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T | None:
+        """Gives None if the work raises, or if its domain is off."""
+        if self.off and domain in self.off:
+            return None
         try:
             return work(*args, **kwargs)
         except Exception as error:  # noqa: BLE001
-            if not self._has_failed:
-                self._has_failed = True
-                self._box.report(self._part, "will be tried again", error)
+            self.report(domain, error)
             return None
 
+    def guard(self, domain: Domain, work: Callable[P, T]) -> Callable[P, T | None]:
+        """`run`, for work that other code is to call."""
+        return partial(self.run, domain, work)
 
-class Fuse:
-    """Runs one part of the timer until it first raises, and from then on skips it."""
+    def report(self, domain: Domain, error: Exception) -> None:
+        if came_from_a_handler(error):  # It only happened to strike in the timer's code.
+            raise error
+        if not domain.retries:
+            self.off.add(domain)
+            self.is_timing = TIMING not in self.off
+        if self.note(domain.name, cause := f"{type(error).__name__}: {error}"):
+            then = "will be tried again" if domain.retries else "is off for the rest of this run"
+            warn(
+                f"{domain.name} failed on rank {self.rank} and {then}. Training goes on. "
+                f"The cause: {cause}"
+            )
 
-    def __init__(self, part: str, box: FuseBox) -> None:
-        self._part = part
-        self._box = box
-        self.blown = False
-        self.on_blow: Callable[[], object] | None = None  # Must not raise
-
-    def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
-        return self.protect(work)(*args, **kwargs)
-
-    def protect(self, work: Callable[P, T]) -> Callable[P, T | None]:
-        """`run`, prepared once for work that is called in every iteration."""
-
-        def protected(*args: P.args, **kwargs: P.kwargs) -> T | None:
-            if self.blown:
-                return None
-            try:
-                return work(*args, **kwargs)
-            except Exception as error:  # noqa: BLE001
-                self._blow(error)
-                return None
-
-        return protected
-
-    def _blow(self, error: Exception) -> None:
-        if self.blown:  # By another thread, in the same moment
-            return
-        self.blown = True
-        if self.on_blow:
-            self.on_blow()
-        self._box.report(self._part, "is off for the rest of this run", error)
+    def note(self, name: str, cause: str) -> bool:
+        """Keeps a part's first cause for the summary's notes. Says whether this is that one."""
+        is_first = name not in self.causes
+        self.causes.setdefault(name, as_unicode(cause[:_LONGEST_KEPT_CAUSE]))
+        return is_first

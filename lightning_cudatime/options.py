@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any
 
-REDUCTIONS: Final = ("mean", "sum", "min", "max", "p50", "p95", "p99")
+from lightning_cudatime.model.statistics import REDUCTIONS
 
 BatchMeasure = Callable[[Any], int]
 
@@ -44,7 +44,7 @@ def parse_reductions(reduce_fx: object) -> tuple[str, ...]:
     for name in names:
         if name not in REDUCTIONS:
             raise ValueError(f"{expected}, not {name!r}.")
-    return tuple(dict.fromkeys(names))
+    return tuple(name for name in REDUCTIONS if name in names)
 
 
 def parse_dirpath(dirpath: object) -> str | None:

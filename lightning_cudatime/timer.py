@@ -3,32 +3,41 @@
 from __future__ import annotations
 
 import atexit
+import logging
+import os
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
+from math import inf
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from lightning_cudatime import phases
-from lightning_cudatime.adapters.loop_run import LoopRun
-from lightning_cudatime.adapters.timed_loader import TimedLoader
-from lightning_cudatime.engine.starting import start_on_all_ranks
-from lightning_cudatime.failures import leaves_no_traceback
+from lightning_cudatime.distributed.group import Group, has_process_group
+from lightning_cudatime.failures import THE_REST, TIMING, Failures, warn
+from lightning_cudatime.integrations.ddp import ddp_wrappers
+from lightning_cudatime.integrations.loop import LoopAdapter
+from lightning_cudatime.integrations.peak_flops import look_up
+from lightning_cudatime.integrations.timed_loader import TimedLoader
+from lightning_cudatime.model.phases import STAGES, Stage
+from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.options import Options, parse_dirpath, parse_reductions
-from lightning_cudatime.phases import Stage
-from lightning_cudatime.ranks.collectives import has_process_group
-from lightning_cudatime.summary import Status, Summary
+from lightning_cudatime.running.run import Plan, start_run
+from lightning_cudatime.signals import SAVES_ON_SIGTERM
 from lightning_cudatime.words import listed
 
 T = TypeVar("T")
 
 PhaseName = Literal["transfer", "augment", "forward", "backward", "optimizer"]
-_COLUMNS = {name: phases.NAMES.index(f"{name}_time") for name in get_args(PhaseName)}
+_PHASES = {name: f"{name}_time" for name in get_args(PhaseName)}
 
 
 class LoopTimer:
@@ -47,10 +56,16 @@ class LoopTimer:
             it is sure.
         batch_size_fn: Gives the number of samples in a batch, as the loader yields it.
         length_fn: Gives the number of tokens in it.
+        process_group: The ranks that are timed together. By default, all.
+        log_fn: Is given rank 0's means since the last row, and their step, as ``fabric.log_dict``
+            takes them.
+        log_every_n_steps: How many iterations a row stands for.
+        peak_flops: One device's peak FLOP/s, for MFU. Given the dtype that the step computes in,
+            the timer looks the card up. The model needs a ``flops_per_batch``.
 
     Raises:
         TypeError: If an argument has the wrong type.
-        ValueError: If ``reduce_fx`` names an unknown reduction, or the device is not known.
+        ValueError: If an argument is out of range, or the device is not known.
 
     Example::
 
@@ -66,6 +81,8 @@ class LoopTimer:
             print(timer.finish_epoch())
     """
 
+    _adapter: LoopAdapter | None = None
+
     def __init__(
         self,
         model: nn.Module,
@@ -76,6 +93,10 @@ class LoopTimer:
         print_summary: bool = True,
         batch_size_fn: Callable[[Any], int] | None = None,
         length_fn: Callable[[Any], int] | None = None,
+        process_group: dist.ProcessGroup | None = None,
+        log_fn: Callable[[dict[str, float], int], object] | None = None,
+        log_every_n_steps: int = 50,
+        peak_flops: float | torch.dtype | None = None,
     ) -> None:
         options = Options(
             prog_bar=False,
@@ -87,10 +108,24 @@ class LoopTimer:
             batch_size_fn=batch_size_fn,
             length_fn=length_fn,
         )
-        device = _device_of(model, device)
-        self._run = start_on_all_ranks(partial(LoopRun, model, device, options), device)
+        _check(log_fn, log_every_n_steps, peak_flops)
+        group = _group_of(model, device, process_group)
+        inner = next((wrapper.module for wrapper in ddp_wrappers(model)), model)
+        log = logging.getLogger("lightning_cudatime")
+        plan, failures = (
+            Plan("loop", group, options, inner, log, group.broadcast),
+            Failures(group.rank),
+        )
+        adapt = partial(
+            LoopAdapter, model=model, log_fn=log_fn, row_interval=int(log_every_n_steps)
+        )
+        self._adapter = adapter = failures.run(THE_REST, start_run, plan, adapt, failures)
         self._last_summary: Summary | None = None
-        atexit.register(self._close_at_exit)
+        if adapter:
+            adapter.run.session.find_peak_flops = partial(_peak_flops, group.device, peak_flops)
+            failures.run(TIMING, adapter.attach)
+            failures.run(THE_REST, SAVES_ON_SIGTERM.add, adapter.run.save_before_dying)
+            atexit.register(self._close_at_exit)
 
     def wrap(self, loader: Iterable[T], stage: Stage = "train") -> TimedLoader[T]:
         """Gives the same batches, as often as the loader does, and makes an iteration of each.
@@ -101,12 +136,14 @@ class LoopTimer:
         """
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
             raise TypeError(f"wrap takes a loader or another iterable, not {loader!r}.")
-        if stage not in get_args(Stage):
-            raise ValueError(_not_one_of("stage", get_args(Stage), stage))
-        return TimedLoader(loader, stage, self._run)
+        if stage not in STAGES:
+            raise ValueError(_not_one_of("stage", STAGES, stage))
+        return TimedLoader(
+            loader, weakref.ref(self._adapter) if self._adapter else lambda: None, stage
+        )
 
     def phase(self, name: PhaseName) -> AbstractContextManager[None]:
-        """Books a ``with`` block to that phase. What is in no block is ``other_time``.
+        """Counts a ``with`` block as that phase. What is in no block is ``other_time``.
 
         Outside an iteration, and in compiled code, it does nothing.
 
@@ -116,9 +153,9 @@ class LoopTimer:
         """
         if is_dynamo_compiling():
             return nullcontext()
-        if name not in _COLUMNS:
+        if name not in _PHASES:
             raise ValueError(_not_one_of("phase", get_args(PhaseName), name))
-        return _Block(self._run, _COLUMNS[name]) if self._run else nullcontext()
+        return _Block(self._adapter, _PHASES[name]) if self._adapter else nullcontext()
 
     def finish_epoch(self) -> dict[str, float]:
         """The figures since the last call, of every stage and over all ranks, by logging key.
@@ -126,7 +163,8 @@ class LoopTimer:
         It waits for the device and the other ranks, so call it outside ``model.join()``. A time
         that was not measured has no key. The summary is the same without this call.
         """
-        return (self._run and self._run.last_resort.run(self._run.finish_epoch)) or {}
+        adapter = self._adapter
+        return (adapter and adapter.failures.run(THE_REST, adapter.finish_epoch)) or {}
 
     def summary(self) -> Summary:
         """Sums up the run so far. It has other ranks' iterations up to the last `finish_epoch`.
@@ -134,15 +172,16 @@ class LoopTimer:
         Raises:
             RuntimeError: If the summary has failed, as a warning has said.
         """
-        if (summary := self._run.summary() if self._run else self._last_summary) is None:
+        summary = self._adapter.run.summary() if self._adapter else self._last_summary
+        if summary is None:
             raise RuntimeError("There is no summary. A warning has said why.")
         return summary
 
     def close(self) -> None:
-        """Meets the other ranks, saves the run and prints it. Leaving the ``with`` does so too."""
-        if run := self._run:
-            run.last_resort.run(run.finish)
-        self._close("finished", prints=True)
+        """Gathers all ranks' figures, saves and prints the run, as leaving the ``with`` does."""
+        if adapter := self._adapter:
+            adapter.failures.run(THE_REST, adapter.finish_epoch, is_last=True)
+            adapter.failures.run(THE_REST, self._close, None)
 
     def __enter__(self) -> LoopTimer:
         return self
@@ -150,40 +189,70 @@ class LoopTimer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
             self.close()
-        else:
+        elif adapter := self._adapter:
             is_success = isinstance(error, SystemExit) and not error.code
-            self._close(
-                "finished" if is_success else "interrupted", prints=leaves_no_traceback(error)
-            )
+            adapter.failures.run(THE_REST, self._close, None if is_success else error)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy, as in that of a model that holds the timer, is a timer that has been closed."""
-        return {"_run": None, "_last_summary": self._last_summary}
+        return {"_last_summary": self._last_summary}
 
     def _close_at_exit(self) -> None:
         """With no collective, since the other ranks may be gone."""
-        has_failed = hasattr(sys, "last_value")
-        self._close("interrupted" if has_failed else "finished", prints=not has_failed)
+        if adapter := self._adapter:
+            adapter.failures.run(THE_REST, self._close, getattr(sys, "last_value", None))
 
-    def _close(self, status: Status, *, prints: bool) -> None:
+    def _close(self, error: BaseException | None) -> None:
         atexit.unregister(self._close_at_exit)
-        run, self._run = self._run, None
-        if run:
-            self._last_summary = run.last_resort.run(run.close, status, prints=prints)
+        adapter, self._adapter = self._adapter, None
+        if adapter:
+            self._last_summary = adapter.failures.run(THE_REST, adapter.close, error)
+            adapter.failures.run(THE_REST, SAVES_ON_SIGTERM.remove, adapter.run.save_before_dying)
 
 
+@dataclass
 class _Block:
-    def __init__(self, run: LoopRun, phase: int) -> None:
-        self._run, self._phase = run, phase
+    adapter: LoopAdapter
+    phase: str
 
     def __enter__(self) -> None:
-        self._run.enter_block(self._phase)
+        self.adapter.failures.run(TIMING, self.adapter.enter_block, self.phase)
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        self._run.leave_block(has_failed=error is not None)
+        self.adapter.failures.run(TIMING, self.adapter.leave_block, error is not None)
 
 
-def _device_of(model: nn.Module, device: torch.device | str | int | None) -> torch.device:
+def _check(log_fn: object, log_every_n_steps: object, peak_flops: object) -> None:
+    if log_fn is not None and not callable(log_fn):
+        raise TypeError(
+            f"log_fn must be a function of a row and its step, or None, not {log_fn!r}."
+        )
+    if not isinstance(log_every_n_steps, Integral):
+        raise TypeError(f"log_every_n_steps must be a whole number, not {log_every_n_steps!r}.")
+    if int(log_every_n_steps) < 1:
+        raise ValueError(f"log_every_n_steps must be at least 1, not {log_every_n_steps}.")
+    if not isinstance(peak_flops, Real | torch.dtype | None):
+        raise TypeError(f"peak_flops must be a number, a torch.dtype or None, not {peak_flops!r}.")
+    if isinstance(peak_flops, Real) and not 1 <= float(peak_flops) < inf:
+        raise ValueError(f"peak_flops must be FLOP/s, such as 989e12, not {peak_flops}.")
+
+
+def _group_of(
+    model: nn.Module, device: torch.device | str | int | None, group: dist.ProcessGroup | None
+) -> Group:
+    if group is not None and not (has_process_group() and isinstance(group, dist.ProcessGroup)):
+        raise TypeError(f"process_group must be a group that this rank is in, not {group!r}.")
+    device = _device_of(model, device, group)
+    if has_process_group():
+        return Group(dist.get_rank(group), dist.get_world_size(group), device, group)
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        warn("there is no process group yet, so this LoopTimer takes its rank for the only one.")
+    return Group(0, 1, device)
+
+
+def _device_of(
+    model: nn.Module, device: torch.device | str | int | None, group: dist.ProcessGroup | None
+) -> torch.device:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {model!r}.")
     if device is not None:
@@ -194,9 +263,17 @@ def _device_of(model: nn.Module, device: torch.device | str | int | None) -> tor
     parameter = next(model.parameters(), None)
     if parameter is None or parameter.is_meta:
         raise ValueError("The model has no parameter on a device, so pass device=...")
-    if parameter.is_cpu and has_process_group() and torch.distributed.get_backend() == "nccl":
+    if parameter.is_cpu and has_process_group() and dist.get_backend(group) == "nccl":
         return torch.device("cuda", torch.cuda.current_device())  # The weights are offloaded.
     return parameter.device
+
+
+def _peak_flops(device: torch.device, given: float | torch.dtype | None) -> float | None:
+    if not isinstance(given, torch.dtype):
+        return given and float(given)
+    from lightning_fabric.utilities.throughput import get_available_flops  # It takes a second.
+
+    return look_up(get_available_flops, device, given)
 
 
 def _not_one_of(what: str, names: Sequence[str], given: object) -> str:

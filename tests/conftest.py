@@ -2,6 +2,7 @@ import pytest
 
 import simulator.driver
 from jobs import timer_warnings
+from lightning_cudatime.running import monitor
 from simulator.virtual_time import CudaWorld, HostWorld
 
 
@@ -23,6 +24,13 @@ def cuda(monkeypatch, driver_library):
 @pytest.fixture(params=["cpu", "cuda"])
 def either_clock(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def real_monitor(monkeypatch, repeat=monitor.repeat):
+    """A quick real thread, while the loop keeps virtual time. It must come after the clock."""
+    monkeypatch.setattr(monitor, "repeat", repeat)
+    monkeypatch.setattr(monitor, "TICK_SECONDS", 0.003)
 
 
 @pytest.fixture(autouse=True)

@@ -19,22 +19,22 @@ import faults
 import loops
 from jobs import Loader, MemoryLogger, Model, timer_warnings
 from lightning_cudatime import CudaIterationTimer, LoopTimer
-from lightning_cudatime.engine.books import Books
-from lightning_cudatime.engine.own_figures import OwnFigures
-from lightning_cudatime.marks import clocks
-from lightning_cudatime.marks.instruments import Instruments
-from lightning_cudatime.ranks import meeting
+from lightning_cudatime.distributed import exchange, reduction
+from lightning_cudatime.integrations.lightning.adapter import TrainerAdapter
+from lightning_cudatime.measure import clocks
+from lightning_cudatime.measure.session import Session
+from lightning_cudatime.measure.snapshot import take_snapshot
+from lightning_cudatime.running.reporter import Reporter
 from rank_scenarios import RANK, ddp_trainer
 from simulator.virtual_time import CudaWorld
 
 BATCHES = [torch.full((2, 4), RANK + 1.0)] * 2
 
-# What a rank does around a meeting. If one of these kept it away, its peers would wait for ever.
-NEAR_A_MEETING = [
-    *(Books.__init__, Instruments.wait_for_device),
-    *(OwnFigures.collect, OwnFigures.report),
-    *(Books.offer, Books.add_shared, Books.take_epoch, Books.snapshot),
-    *(meeting.pack, meeting.unpack),
+# What a rank does around a collective. If one of these kept it away, its peers would wait for ever.
+NEAR_A_COLLECTIVE = [
+    *(Session.__init__, TrainerAdapter.__init__, Session.wait_for_device, Session.take_epoch),
+    *(Reporter.snapshot, take_snapshot, exchange.encode),
+    *(reduction.flatten, reduction.pack, reduction.unpack),
 ]
 
 
@@ -85,7 +85,7 @@ def refuse(*_, **__):
 
 
 def faults_on_the_host():
-    for function in NEAR_A_MEETING:
+    for function in NEAR_A_COLLECTIVE:
         yield function.__qualname__, faults.raising_once(function.__code__), under_a_trainer
     for owner, name in ((LocalFileSystem, "pipe_file"), (MemoryLogger, "log_metrics")):
         yield name, patch.object(owner, name, refuse), partial(under_a_trainer, dirpath="run")

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from faults import AMONG_RANKS, remove_name
 from jobs import Stream, hooks
 from lightning_cudatime import CudaIterationTimer
-from lightning_cudatime.engine import live
-from lightning_cudatime.ranks import mailbox
+from lightning_cudatime.distributed.exchange import Exchange
+from lightning_cudatime.measure import torch_internals
 from rank_scenarios import RANK, ddp_trainer, play_all
 from simulator.virtual_time import gpu
 from wait_scenarios import Network, in_lockstep
@@ -26,14 +26,7 @@ def scenario(function):
     return function
 
 
-def finish_errands():
-    """Virtual time would otherwise leave the timer's thread far behind."""
-    for thread in threading.enumerate():
-        if thread.name == "lightning-cudatime":
-            thread.join()
-
-
-def endless(world, name, steps, slow_from, after_step=finish_errands):
+def endless(world, name, steps, slow_from, after_step=lambda: None):
     """Logs the verdicts that rank 0's file held after each step."""
     file, seen = Path(name, "summary.json"), []
 
@@ -48,8 +41,7 @@ def endless(world, name, steps, slow_from, after_step=finish_errands):
             findings = summary and [[it["kind"], it["rank"]] for it in summary["findings"]]
             seen.append(summary and {"findings": findings, "notes": summary["notes"]})
 
-    with in_lockstep(world) as align, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(live, "_GRACE_SECONDS", 0.2)
+    with in_lockstep(world) as align:
         callbacks = [CudaIterationTimer(dirpath=name), align, hooks(on_train_batch_end=look)]
         trainer = ddp_trainer(*callbacks, max_steps=steps)
         trainer.fit(Network(late), Stream(None))
@@ -71,9 +63,9 @@ def turns_slow(world):
 def row_never_comes(world):
     released = threading.Event()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mailbox.Mailbox, "post", lambda *_: released.wait())
-        wait = finish_errands if RANK == 0 else lambda: None
-        trainer = endless(world, "never", steps=40, slow_from=0, after_step=wait)
+        patch.setattr(Exchange, "send", lambda *_: released.wait())
+        world.waits_for_blocking_calls = RANK == 0
+        trainer = endless(world, "never", steps=40, slow_from=0)
     released.set()
     return trainer
 
@@ -84,7 +76,7 @@ def store_fails(world):
         raise dist.DistNetworkError("connection reset")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mailbox.of_torch, "own_store_connection", refuse)
+        patch.setattr(torch_internals, "own_store_connection", refuse)
         return endless(world, "fails", steps=40, slow_from=0)
 
 
@@ -96,10 +88,10 @@ def notes_threads(world):
         return lambda *args: (threads.add(threading.current_thread().name), method(*args))[1]
 
     with pytest.MonkeyPatch.context() as patch:
-        connect = noted(mailbox.of_torch.own_store_connection)
-        patch.setattr(mailbox.of_torch, "own_store_connection", connect)
-        for name in ("post", "collect"):
-            patch.setattr(mailbox.Mailbox, name, noted(getattr(mailbox.Mailbox, name)))
+        connect = noted(torch_internals.own_store_connection)
+        patch.setattr(torch_internals, "own_store_connection", connect)
+        for name in ("send", "receive"):
+            patch.setattr(Exchange, name, noted(getattr(Exchange, name)))
         trainer = endless(world, "threads", steps=25, slow_from=99)
     trainer.logger.log_metrics({"threads": list(threads)})
     return trainer
@@ -117,7 +109,6 @@ SCENARIOS |= {name: partial(without_a_name, name) for name in AMONG_RANKS}
 @scenario
 def notes_ports(world):
     def listening():
-        finish_errands()
         sockets = psutil.Process().net_connections()
         ports.append(sorted(it.laddr.port for it in sockets if not it.raddr))
 

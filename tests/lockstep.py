@@ -3,14 +3,15 @@
 from dataclasses import replace
 
 from jobs import readable
-from lightning_cudatime import _core, phases
-from lightning_cudatime.diagnosis import diagnose
-from lightning_cudatime.marks import clocks
-from lightning_cudatime.statistics.windows import window_of
-from lightning_cudatime.summary import Payer
+from lightning_cudatime import _core
+from lightning_cudatime.analysis.diagnose import diagnose
+from lightning_cudatime.measure import clocks
+from lightning_cudatime.measure.windows import window_of
+from lightning_cudatime.model import phases
+from lightning_cudatime.model.phases import COLUMNS
 
 SERIES = ("train", None)
-PAYERS = [Payer("callback", "Slow")]
+CALLEES = [("callback", "Slow")]
 HEALTHY = {"loader": 0, "forward": 10, "backward": 20, "optimizer": 5, "callback": 0}
 PHASE_OF = {
     "loader": phases.DATA,
@@ -25,16 +26,15 @@ class _Rank:
     def __init__(self):
         self.now = 0
         self.recorder = _core.Recorder(
-            _core.HostClock(), 64, phases.PARENTS, lambda: self.now, clocks._RULES
+            _core.HostClock(), 64, phases.PARENTS, lambda: self.now, clocks.RULES
         )
 
     def work(self, place, ms):
-        self.recorder.mark(PHASE_OF[place])
-        enter, leave = self.recorder.call_listeners(0)
+        self.recorder.mark(COLUMNS[PHASE_OF[place]])
         if place == "callback":
-            enter()
+            self.recorder.enter_call(0)
         self.now += round(ms * 1e6)
-        leave()
+        self.recorder.leave_call(0)
 
 
 def _meet(ranks, ms=0):
@@ -55,13 +55,13 @@ def play(template, size, extra, steps=120, exchange=lambda step: 0, workers=0, c
                     rank.work(place, HEALTHY[place] + more.get(place, 0))
 
         for rank in ranks:
-            rank.recorder.begin(phases.STEP_SYNC)
+            rank.recorder.begin(COLUMNS[phases.STEP_SYNC])
             rank.recorder.set_step(step)
             rank.recorder.count(SERIES)
         _meet(ranks)
         work("loader", "forward", "backward")
         for rank in ranks:
-            rank.recorder.mark(phases.GRADIENT_SYNC)
+            rank.recorder.mark(COLUMNS[phases.GRADIENT_SYNC])
         _meet(ranks, exchange(step))
         work("optimizer", "callback")
 
@@ -69,10 +69,11 @@ def play(template, size, extra, steps=120, exchange=lambda step: 0, workers=0, c
     for number, rank in enumerate(ranks):
         rank.recorder.end()
         rank.recorder.poll()
+        (series,) = rank.recorder.copy_series()
         core_wait = (core_waits or {}).get(number)
         steady, recent = (
-            digest and replace(window_of([digest], PAYERS, workers), core_wait=core_wait)
-            for digest in (rank.recorder.digest(SERIES, 0), rank.recorder.recent_digest(SERIES, 0))
+            digest and replace(window_of([digest], CALLEES, workers)[0], core_wait=core_wait)
+            for digest in (series.digest(0), series.recent_digest(0))
         )
         stage = replace(row.stages["train"], iterations=steps, steady=steady, recent=recent)
         rows.append(replace(row, rank=number, stages={"train": stage}))

@@ -20,7 +20,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint, RichProgressBar, TQDMPr
 
 from jobs import Loader, MemoryLogger, Model, Stream, hooks, make_trainer, timer_warnings
 from lightning_cudatime import CudaIterationTimer, region
-from lightning_cudatime.marks.instruments import Instruments
+from lightning_cudatime.measure.session import Session
 from simulator.virtual_time import CudaWorld, gpu, host
 
 RANK = int(os.environ.get("RANK", "0"))
@@ -274,7 +274,7 @@ def driver_fails_on_one_rank(world):
 def timing_fails_on_one_rank(world):
     with pytest.MonkeyPatch.context() as patch:
         if RANK == 0:
-            patch.setattr(Instruments, "look", lambda _: 1 / 0)
+            patch.setattr(Session, "describe_loaders", lambda *_: 1 / 0)
         saver = ModelCheckpoint("steps", monitor="train/iter_time", every_n_train_steps=1)
         trainer = ddp_trainer(CudaIterationTimer(), saver, max_epochs=2, enable_checkpointing=True)
         trainer.fit(Model(10), Loader(3))

@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import threading
 import time
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
@@ -69,6 +70,10 @@ def wait_until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "it never came to pass"
         time.sleep(0.02)
+
+
+def timers_threads():
+    return [it.name for it in threading.enumerate() if it.name.startswith("lightning-cudatime")]
 
 
 def assert_holds(loaded, stored):

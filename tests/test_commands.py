@@ -1,8 +1,8 @@
 """The command line: finding the run, and `report` in the terminal."""
 
+import importlib.metadata
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from pytorch_lightning.loggers import CSVLogger
 
+import lightning_cudatime
 import synthetic
 from jobs import Loader, Model, summarize
 from lightning_cudatime import CudaIterationTimer, load
@@ -184,10 +185,9 @@ def test_long_read_shows_a_bar_on_a_terminal_only(monkeypatch):
     assert (json.loads(out)["world_size"], "Reading ranks" in err) == (33, True)
 
 
-def test_version_is_the_packages():
-    (number,) = re.findall(
-        r'^version = "(.*)"', (FORMAT_1.parents[1] / "pyproject.toml").read_text(), re.M
-    )
+def test_version_is_the_packages(cpu):
+    number = lightning_cudatime.__version__
+    assert number == importlib.metadata.version("lightning-cudatime") == saved("run").version
     assert command("--version")[:2] == (0, f"lightning-cudatime {number}\n")
 
 

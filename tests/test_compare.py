@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from jobs import Loader, Model, hooks, ms
-from lightning_cudatime.statistics.noise import noise_of
+from lightning_cudatime.measure.steady import noise_of
 from saved_runs import FORMAT_1, command, complaint, saved
 from simulator.virtual_time import gpu
 
@@ -135,7 +135,7 @@ def test_noise_leaves_out_the_warm_up_and_the_start_of_loaders(cpu):
 def test_noise_covers_the_true_mean_19_times_in_20(in_a_row):
     runs = np.random.default_rng(0).normal(1000, 100, (1000, 200 // in_a_row)).repeat(in_a_row, 1)
     covered = [
-        abs(run.mean() - 1000) < noise_of([[(1, {0: length}) for length in run.tolist()]])[0]
+        abs(run.mean() - 1000) < noise_of([[(20, {0: it}) for it in run.reshape(10, 20).sum(1)]])[0]
         for run in runs
     ]
     assert np.mean(covered) == pytest.approx(0.95, abs=0.02)

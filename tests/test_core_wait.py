@@ -7,8 +7,8 @@ from threading import get_native_id
 import pytest
 
 from jobs import Loader, Model, hooks, summarize
-from lightning_cudatime.marks import cores
-from lightning_cudatime.thresholds import RECENT_SECONDS
+from lightning_cudatime.measure import cores
+from lightning_cudatime.measure.clocks import RECENT_NANOSECONDS
 from simulator.virtual_time import host
 
 
@@ -33,11 +33,11 @@ def test_wait_reaches_the_summary(has_waited):
 
 def test_recent_share_forgets_an_early_wait(has_waited):
     has_waited(0)
-    wait, stretch = cores.CoreWait(), 2000 * RECENT_SECONDS
-    host(stretch)
-    has_waited(stretch / 2)
+    wait, span = cores.CoreWait(), 2e-6 * RECENT_NANOSECONDS
+    host(span)
+    has_waited(span / 2)
     assert wait.shares() == (0.5, 0.5)
-    host(stretch)
+    host(span)
     assert wait.shares() == (0.25, 0)
 
 

@@ -3,6 +3,8 @@
 import gc
 import json
 import warnings
+from functools import partial
+from itertools import product
 from pathlib import Path
 from pprint import pformat
 
@@ -15,28 +17,11 @@ import faults
 import loops
 from jobs import Loader, Model, make_trainer, timer_warnings
 from lightning_cudatime import CudaIterationTimer, LoopTimer, region
-from lightning_cudatime.engine import live
-from lightning_cudatime.marks import clocks, regions
+from lightning_cudatime.measure import clocks, regions
+from lightning_cudatime.running.reporter import round_times
 from torchrun import torchrun
 
-# They are the way into the fuses, or the fuses themselves. A bad argument is meant to raise.
-OUTSIDE_THE_FUSES = ("callback.py", "timer.py", "options.py", "failures.py", "taps.py")
-OUTSIDE_THE_FUSES += ("starting.py", "timed_loader.py")
-PASS_CALLS_ON = {
-    "regions.py": {"region", "__init__", "__enter__", "__exit__"},
-    "loop_run.py": {
-        "_is_timing_here",
-        "start_pass",
-        "fetch",
-        "stop_pass",
-        "enter_block",
-        "leave_block",
-    },
-    "trainer_run.py": {"attach", "start_evaluation", "finish_batch"},
-    "outlet.py": {"_pass_on"},
-    "saving.py": {"_serve"},
-    "trainer_taps.py": {"watch_for"},
-}
+GUARDS = ("failures.py", "listener.py")
 
 
 def weights_and_warnings(job):
@@ -72,17 +57,28 @@ class HasRegion(Model):
             return super().work(planted, batch_idx)
 
 
-def under_a_trainer():
-    return fitted(CudaIterationTimer(dirpath="run"), HasRegion, log_every_n_steps=1)
+def under_a_trainer(timer):
+    return fitted(timer, HasRegion, log_every_n_steps=1)
 
 
-def in_a_plain_loop():
-    model = torch.nn.Linear(4, 1)
-    with LoopTimer(model) as timer:
-        for batch in timer.wrap(Loader(2)):
+def in_a_plain_loop(model, timer):
+    with timer:
+        loader = timer.wrap(Loader(2))
+        loader.fetch_ms = 1
+        for batch in loader:
             loops.step(timer, model, loops.sgd(model), batch)
         timer.finish_epoch()
+        timer.close()
     return model.weight
+
+
+def prepared(adapter):
+    """A job whose timer has passed its arguments' checks, which are meant to raise."""
+    torch.manual_seed(0)
+    if adapter == "trainer":
+        return partial(under_a_trainer, CudaIterationTimer(dirpath="run"))
+    model = torch.nn.Linear(4, 1)
+    return partial(in_a_plain_loop, model, LoopTimer(model, log_fn=print, log_every_n_steps=1))
 
 
 @pytest.fixture
@@ -103,29 +99,17 @@ def no_run_is_left(cuda, monkeypatch):
     regions._running.clear()
 
 
-@pytest.mark.parametrize(
-    ("job", "folders"),
-    [
-        (under_a_trainer, ["probes", "marks"]),
-        (under_a_trainer, ["adapters", "engine"]),
-        (under_a_trainer, ["statistics", "summarizing", "diagnosis", "storage", "reports"]),
-        (in_a_plain_loop, ["adapters"]),
-    ],
-)
-def test_exception_in_each_function(cuda, no_run_is_left, job, folders):
-    expected, _ = weights_and_warnings(job)
-    targets = {
-        (file.name, code.co_name, code.co_firstlineno): code
-        for code in faults.functions_in(job)
-        if (file := Path(code.co_filename)).parent.name in folders
-        and file.name not in OUTSIDE_THE_FUSES
-        and code.co_name not in PASS_CALLS_ON.get(file.name, ())
-    }
-    if "reports" in folders:  # Each of these files runs as a whole behind one fuse.
-        targets = {name[0]: code for name, code in targets.items()}
-    assert len(targets) > 15
+@pytest.mark.parametrize(("adapter", "part"), [*product(["trainer"], range(3)), ("loop", None)])
+def test_exception_in_each_function(cuda, no_run_is_left, adapter, part):
+    """Only the two guards are left out, which catch what the others raise."""
+    expected, _ = weights_and_warnings(prepared(adapter))
+    targets = faults.inner_functions_in(prepared(adapter))
+    targets = [code for code in targets if Path(code.co_filename).name not in GUARDS]
+    targets = targets if part is None else targets[part::3]
+    assert len(targets) > 80
     wrong = {}
-    for name, code in targets.items():
+    for code in targets:
+        job = prepared(adapter)
         with faults.raising_once(code) as pending:
             try:
                 weights, told = weights_and_warnings(job)
@@ -133,16 +117,17 @@ def test_exception_in_each_function(cuda, no_run_is_left, job, folders):
                 weights, told = None, []
         causes = ["ZeroDivisionError: planted" in message for message in told]
         if weights != expected or causes != [True] * (not pending):
+            name = f"{Path(code.co_filename).name}:{code.co_firstlineno} {code.co_name}"
             wrong[name] = told if weights else "took the run down"
     assert not wrong, pformat(wrong)
 
 
 def test_a_planted_exception_is_not_spent_on_garbage():
     gc.collect()
-    cycle = [live._times(20, early_by=0)]
+    cycle = [round_times(0, 0, 1)]
     cycle.append(cycle)
     next(cycle[0])
-    with faults.raising_once(live._times.__code__) as pending:
+    with faults.raising_once(round_times.__code__) as pending:
         del cycle
         _enough_for_a_collection = [[] for _ in range(100_000)]
     assert pending

@@ -12,11 +12,11 @@ from pytorch_lightning.profilers import PassThroughProfiler
 
 import simulator.driver
 from jobs import Loader, MemoryLogger, Model, fit, hooks, make_trainer, ms, timer_warnings
-from lightning_cudatime import CudaIterationTimer, _core, load
-from lightning_cudatime.engine import own_figures, reporting
-from lightning_cudatime.marks import clocks, instruments
-from lightning_cudatime.probes import of_torch, trainer_taps
+from lightning_cudatime import CudaIterationTimer, _core, analysis, load
+from lightning_cudatime.integrations.lightning import events
+from lightning_cudatime.measure import clocks, session, snapshot, torch_internals
 from lightning_cudatime.reports import table
+from lightning_cudatime.running import reporter
 from simulator.virtual_time import host
 
 
@@ -84,7 +84,7 @@ def test_driver_that_fails_in_mid_epoch_leaves_what_was_measured(cuda, code, cau
 
 
 def test_torch_that_cannot_name_the_stream(cuda, monkeypatch):
-    monkeypatch.setattr(of_torch, "current_stream_getter", lambda _: lambda: 1 / 0)
+    monkeypatch.setattr(torch_internals, "current_stream_getter", lambda _: lambda: 1 / 0)
     assert_no_time_was_shown(survives("the current stream is not known: ZeroDivisionError"))
 
 
@@ -136,7 +136,7 @@ def test_logger_that_raises_on_the_users_own_row_ends_the_run_as_it_would(cpu):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(clocks, "open_timebase"), (trainer_taps, "CallTap"), (instruments, "CoreWait")],
+    [(clocks, "open_timebase"), (events, "CallPatch"), (session, "CoreWait")],
 )
 @pytest.mark.parametrize("monitor", ["train/data_time", "validation/compute_time_epoch"])
 def test_bug_in_the_timer(cpu, monkeypatch, owner, name, monitor):
@@ -151,9 +151,9 @@ def test_bug_in_the_timer(cpu, monkeypatch, owner, name, monitor):
 @pytest.mark.parametrize(
     ("owner", "name"),
     [
-        (reporting, "summarize"),
-        (reporting, "diagnose"),
-        (own_figures, "find_unsteady"),
+        (reporter, "take_snapshot"),
+        (analysis, "diagnose"),
+        (snapshot, "find_unsteady"),
         (table, "duration"),
         (json, "dumps"),
     ],

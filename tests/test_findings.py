@@ -17,8 +17,8 @@ from torch.utils.data import DataLoader
 
 from jobs import Loader, MemoryLogger, Model, hooks, make_trainer, ms, slow_backward, summarize
 from lightning_cudatime import CudaIterationTimer
-from lightning_cudatime.diagnosis import diagnose
-from lightning_cudatime.marks import cores
+from lightning_cudatime.analysis.diagnose import diagnose
+from lightning_cudatime.measure import cores
 from simulator.virtual_time import gpu, host, sync
 
 
@@ -605,7 +605,7 @@ def test_iterations_that_take_no_time(either_clock):
 
 def test_findings_are_in_the_file_and_follow_from_the_summary(cuda):
     summary = Plan(fetch=44, syncs_in="callback").run(timer=CudaIterationTimer(dirpath="."))
-    assert diagnose(replace(summary, findings=[])).findings == summary.findings
+    assert diagnose(replace(summary, findings=[]))[0] == summary.findings
     stored = json.loads(Path("summary.json").read_text())["findings"]
     contract = ["kind", "stage", "rank", "phase", "predicted_iter_time"]
     assert [stored[0][key] for key in contract] == [

@@ -1,7 +1,5 @@
 """`gpu_busy`, from the simulated NVML through the real nvidia-ml-py."""
 
-import gc
-import threading
 import warnings
 from pathlib import Path
 
@@ -11,12 +9,9 @@ import torch
 
 from jobs import Loader, MemoryLogger, Model, fit, hooks, make_trainer, summarize, timer_warnings
 from lightning_cudatime import CudaIterationTimer, LoopTimer, load
-from lightning_cudatime.marks import gpu_gauge
-from saved_runs import FORMAT_1, command, saved, wait_until
+from saved_runs import FORMAT_1, command, saved
 from simulator.ranks import on_ranks
 from simulator.virtual_time import CudaWorld, gpu, host, sync
-
-REAL_THREAD = gpu_gauge.every
 
 
 def share(value):
@@ -160,32 +155,6 @@ def test_nvml_that_fails_for_a_while_gives_one_warning_and_is_read_on(cuda):
     train = summary.stages["train"]
     assert (train.iterations, train.gpu_busy) == (200, share(0.75))
     assert "reading NVML has failed" in summary.notes[0]
-
-
-def gauge_threads():
-    return [it for it in threading.enumerate() if it.name == gpu_gauge.THREAD_NAME]
-
-
-def test_nvml_is_read_on_a_thread_that_ends_with_the_run(cuda, monkeypatch):
-    readers = []
-    monkeypatch.setattr(gpu_gauge, "every", lambda _, read: REAL_THREAD(0.001, read))
-    cuda.nvml.nvmlDeviceGetClockInfo = lambda *_: readers.append(threading.current_thread()) or 0
-    waits = hooks(on_train_end=lambda _: wait_until(lambda: len(readers) > 2))
-    summarize(*three_quarters_busy(10), callbacks=[waits])
-    assert ({it.name for it in readers}, gauge_threads()) == ({gpu_gauge.THREAD_NAME}, [])
-
-
-def test_thread_ends_when_its_gauge_is_dropped():
-    class Gauge:
-        def read(self):
-            return True
-
-    gauge = Gauge()
-    REAL_THREAD(0.001, gauge.read)
-    assert gauge_threads()
-    del gauge
-    gc.collect()
-    wait_until(lambda: not gauge_threads())
 
 
 def test_in_the_table_the_page_the_comparison_and_the_files(cuda):

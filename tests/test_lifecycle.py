@@ -20,7 +20,7 @@ from pytorch_lightning.tuner import Tuner
 
 from jobs import QUIET, Loader, Model, Steps, fit, hooks, make_trainer, ms
 from lightning_cudatime import CudaIterationTimer
-from lightning_cudatime.marks import regions
+from lightning_cudatime.measure import regions
 
 
 def wrapped_methods(trainer):
@@ -127,7 +127,7 @@ def test_two_timers(either_clock):
     assert wrapped_methods(trainer) == []
 
 
-def test_taps_are_what_the_check_for_leftovers_looks_for(cpu):
+def test_patches_are_what_the_check_for_leftovers_looks_for(cpu):
     seen = []
     watch = hooks(on_train_start=lambda trainer: seen.extend(wrapped_methods(trainer)))
     fit(Model(), Loader(1), callbacks=[CudaIterationTimer(), watch])

@@ -1,25 +1,22 @@
 """The summary and its findings while an epoch goes on."""
 
 import json
-import threading
+from itertools import islice
 from pathlib import Path
 
 import pytest
 
 import live_scenarios
 from faults import AMONG_RANKS
-from jobs import Loader, Model, Stream, hooks, summarize, timer_warnings
+from jobs import Loader, Model, Stream, hooks, summarize
 from lightning_cudatime import CudaIterationTimer
-from lightning_cudatime.engine import live
-from lightning_cudatime.failures import FuseBox
-from lightning_cudatime.marks.instruments import Place
-from live_scenarios import finish_errands
+from lightning_cudatime.running import monitor
+from lightning_cudatime.running.reporter import round_times
 from simulator.virtual_time import host
 from torchrun import outcomes_of
 
 pytestmark = pytest.mark.xdist_group("live")
 
-SECOND = 10**9
 STRAGGLER = [["straggler", 1]]
 
 
@@ -28,7 +25,6 @@ def watch(model, loader, *callbacks, timer=None, **arguments):
     file, versions = Path("summary.json"), []
 
     def look(_):
-        finish_errands()
         if file.exists() and (summary := json.loads(file.read_text())) not in versions:
             versions.append(summary)
 
@@ -49,7 +45,6 @@ def test_file_is_current_and_a_costly_finding_is_printed_once(either_clock, caps
     assert all(later - earlier < 22 for earlier, later in zip([0, *walls], walls, strict=False))
     assert {summary["findings"][0]["kind"] for summary in versions} == {"input_bound"}
     assert news(capsys).count("input_bound") == 1
-    assert "lightning-cudatime" not in [thread.name for thread in threading.enumerate()]
 
 
 def test_small_costs_and_a_warm_up_are_not_printed(cpu, capsys):
@@ -76,27 +71,11 @@ def test_print_summary_turns_the_news_off_too(cpu, capsys):
     assert capsys.readouterr().out == ""
 
 
-def test_thread_that_cannot_start(cpu, monkeypatch):
-    def refuse(_):
-        raise RuntimeError("can't start new thread")
-
-    monkeypatch.setattr(live.Thread, "start", refuse)
-    with pytest.warns(RuntimeWarning, match="can't start new thread") as record:
-        summary = summarize(Model(1000), Loader(90))
-    assert len(timer_warnings(record)) == 1
-    assert summary.findings[0].kind == "compute_bound"
-
-
 @pytest.mark.parametrize(
     ("ranks", "later"), [(1, [60, 80, 100]), (130, [60, 80, 100]), (1000, [80, 160, 310])]
 )
 def test_interval_grows_with_the_ranks_but_the_first_rounds_are_never_late(ranks, later):
-    rounds, dues = live.Rounds(Place(0, ranks, None, FuseBox(0)), lambda: lambda: None), [0]
-    for _ in range(6):
-        rounds.run(dues[-1])
-        dues.append(rounds.due)
-    rounds.stop()
-    assert [due / SECOND for due in dues] == [0, 10, 20, 40, *later]
+    assert list(islice(round_times(0, 0, ranks), 6)) == [10, 20, 40, *later]
 
 
 @pytest.mark.parametrize("seconds", [9, 16, 29])
@@ -143,7 +122,7 @@ def test_store_that_fails_gives_one_warning_and_leaves_the_file_current(job):
 
 def test_store_is_used_off_the_training_thread_only(job):
     for rank in job["notes_threads"].ranks:
-        assert rank["rows"][-1][1] == {"threads": ["lightning-cudatime"]}
+        assert rank["rows"][-1][1] == {"threads": [monitor.BLOCKING_THREAD_NAME]}
 
 
 def test_timer_opens_no_port(job):

@@ -327,6 +327,6 @@ def test_timer_before_the_process_group(cpu, model, monkeypatch):
 @pytest.mark.parametrize(("backend", "device"), [("nccl", "cuda:3"), ("gloo", "cpu")])
 def test_weights_that_are_offloaded_under_nccl_are_timed_on_the_gpu(monkeypatch, backend, device):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.distributed, "get_backend", lambda: backend)
+    monkeypatch.setattr(torch.distributed, "get_backend", lambda _: backend)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
-    assert _device_of(torch.nn.Linear(1, 1), None) == torch.device(device)
+    assert _device_of(torch.nn.Linear(1, 1), None, None) == torch.device(device)

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import simulator.driver
 from lightning_cudatime import _core
+from lightning_cudatime.model.schema import Statistic, Totals
 from simulator.virtual_time import FLAT_PHASES, CudaWorld
 
 SERIES = ("train", None)
@@ -36,7 +37,13 @@ def finish(world, recorder):
     recorder.end()
     world.sync()
     recorder.poll()
-    return recorder.take_periods()[SERIES]
+    return totals(recorder)
+
+
+def totals(recorder):
+    (series,) = recorder.copy_series()
+    parts = series.run.device, series.run.host, series.run.dropped
+    return Totals(*({column: Statistic(*it) for column, it in part.items()} for part in parts))
 
 
 def sums(statistics):
@@ -93,8 +100,8 @@ def test_full_ring_drops_whole_iterations_and_recovers(world):
 
 def leads(recorder):
     """The mean lead at the end of each phase."""
-    legs = recorder.digest(SERIES, 0).usual.legs
-    return {phase: sums.lead / sums.device.count for phase, sums in legs.items()}
+    phases = recorder.copy_series()[0].digest(0).usual.phases
+    return {phase: sums.lead / Statistic(*sums.device).count for phase, sums in phases.items()}
 
 
 def test_short_phases_stay_exact_after_hours(world):
@@ -230,7 +237,7 @@ def test_iterations_that_are_pending_at_the_close_are_dropped_with_their_host_ti
         iterate(world, recorder, gpu_ms=50, host_ms=2)
     recorder.end()
     recorder.close()
-    dropped = recorder.take_periods()[SERIES].dropped
+    dropped = totals(recorder).dropped
     assert (dropped[WHOLE].count, dropped[FIRST].sum) == (3, 6 * MS)
 
 
@@ -258,15 +265,15 @@ def test_region_across_iterations_counts_in_neither(world):
 
 def test_calls_that_overlap_or_lack_a_start(world):
     recorder = world.recorder()
-    enter, leave = zip(*map(recorder.call_listeners, range(4)), strict=True)
-    leave[3]()
-    enter[1]()
+    recorder.leave_call(3)
+    recorder.enter_call(1)
     world.host(2)
-    enter[2]()
-    leave[1]()
+    recorder.enter_call(2)
+    recorder.leave_call(1)
     world.host(5)
-    leave[2]()
-    assert sums(recorder.outside_calls().before_first) == {1: 2 * MS, 2: 5 * MS}
+    recorder.leave_call(2)
+    calls = {key: Statistic(*it).sum for key, it in recorder.outside_calls().items()}
+    assert calls == {(1, True): 2 * MS, (2, True): 5 * MS}
 
 
 @pytest.mark.parametrize("phase", [0, 6])

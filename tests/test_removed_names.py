@@ -4,31 +4,38 @@ import ast
 import multiprocessing
 import re
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
-from pytorch_lightning.callbacks import RichProgressBar
 from torch.utils.data import DataLoader
 
-from faults import AMONG_RANKS, PROBES, remove_name
+from faults import AMONG_RANKS, PACKAGE, remove_name
 from jobs import Loader, Model, fit, ms, timer_warnings
 from lightning_cudatime import CudaIterationTimer
-from lightning_cudatime.probes import actions, of_torch, removed
-from lightning_cudatime.probes.actions import Activity
+from lightning_cudatime.integrations.lightning import actions
+from lightning_cudatime.measure import torch_internals
+from lightning_cudatime.private_names import NEEDED_FOR
 
 ON_OTHER_THREADS = {"_current_graph_task_id"}
-OF_WORKERS = [name for name, use in removed.NEEDED_FOR.items() if use.startswith("the check on")]
+OF_WORKERS = [name for name, use in NEEDED_FOR.items() if use.startswith("the check on")]
 
 
 def test_each_private_name_has_its_consequence():
-    trees = [ast.parse(Path(module.__file__).read_text()) for module in PROBES]
-    nodes = [node for tree in trees for node in ast.walk(tree)]
-    names = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    names |= {node.value for node in nodes if isinstance(node, ast.Constant)}
-    private = {name for name in names if re.fullmatch(r"_[A-Za-z]\w*|skip_code", str(name))}
-    # The first is torch's whole core, and the second has a public twin.
-    assert private - {"_C", "_cuda_getCurrentRawStream"} == removed.NEEDED_FOR.keys()
+    nodes = [
+        node for file in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(file.read_text()))
+    ]
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
+    ours = {it.attr for it in attributes if isinstance(it.ctx, ast.Store)}
+    ours |= {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    ours |= {it.id for it in nodes if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store)}
+    names = {it.attr for it in attributes}
+    patches = (it for it in nodes if isinstance(it, ast.List | ast.Call))
+    arguments = (part for it in patches for part in getattr(it, "args", getattr(it, "elts", [])))
+    names |= {it.value for it in arguments if isinstance(it, ast.Constant)}
+    private = {name for name in names - ours if re.fullmatch(r"_[A-Za-z]\w*|skip_code", str(name))}
+    # torch's whole core, a name with a public twin, and Python's own documented ones
+    private -= {"_C", "_cuda_getCurrentRawStream", "_exit", "_fields", "_replace"}
+    assert private == NEEDED_FOR.keys()
 
 
 class UsesAll(Model):
@@ -43,13 +50,11 @@ class UsesAll(Model):
         self.optimizers().step()
 
 
-@pytest.mark.parametrize(
-    "name", sorted(removed.NEEDED_FOR.keys() - {*AMONG_RANKS} - ON_OTHER_THREADS)
-)
+@pytest.mark.parametrize("name", sorted(NEEDED_FOR.keys() - {*AMONG_RANKS} - ON_OTHER_THREADS))
 def test_timing_goes_on(cpu, monkeypatch, name):
     remove_name(monkeypatch, name)
     monkeypatch.setattr(multiprocessing, "parent_process", lambda: name == "_run_stage")
-    callbacks = [CudaIterationTimer(), *[RichProgressBar()] * (name == "_stop_progress")]
+    callbacks = [CudaIterationTimer()]
     loader = DataLoader(torch.ones(8, 4), num_workers=int(name in OF_WORKERS))
     model = Model() if name == "_should_accumulate" else UsesAll()
     with warnings.catch_warnings(record=True) as record:
@@ -60,10 +65,9 @@ def test_timing_goes_on(cpu, monkeypatch, name):
             callbacks=callbacks,
             max_epochs=2,
             log_every_n_steps=4,
-            enable_progress_bar=len(callbacks) > 1,
         )
     (message,) = timer_warnings(record)
-    assert f"has no {name}_gone. Timing goes on without {removed.NEEDED_FOR[name]}" in message
+    assert f"has no {name}_gone. Timing goes on without {NEEDED_FOR[name]}" in message
     assert logger.values("train/iter_time_sum") == [ms(80)] * 2
     assert logger.series("train/iter_time_step") == [(step, ms(10)) for step in (3, 7, 11, 15)]
     assert callbacks[0].summary().stages["validation"].phases["iter_time"].sum == ms(30)
@@ -72,25 +76,28 @@ def test_timing_goes_on(cpu, monkeypatch, name):
 def test_regions_on_other_threads_are_left_out(monkeypatch):
     remove_name(monkeypatch, "_current_graph_task_id")
     with pytest.warns(RuntimeWarning, match="without regions inside") as record:
-        assert (of_torch.is_in_backward(), of_torch.is_in_backward()) == (False, False)
+        assert (torch_internals.is_in_backward(), torch_internals.is_in_backward()) == (
+            False,
+            False,
+        )
     assert len(record) == 1
 
 
 @pytest.mark.parametrize(
-    ("activity", "says"),
+    ("action", "says"),
     [
-        (Activity.FETCH, "of the fetch under"),
-        (Activity.TRANSFER, "of the transfer under"),
-        (Activity.STEP, "of the step under"),
-        (Activity.TRAINING_LOOP, "was not told of"),
+        ("fetch", "of the fetch under"),
+        ("transfer", "of the transfer under"),
+        ("step", "of the step under"),
+        ("training loop", "was not told of"),
     ],
 )
-def test_profiler_action_with_a_new_name(cpu, monkeypatch, activity, says):
-    monkeypatch.setitem(actions._ACTIONS, activity, "another name")
+def test_profiler_action_with_a_new_name(cpu, monkeypatch, action, says):
+    monkeypatch.setitem(actions.ACTIONS, action, "another name")
     with pytest.warns(RuntimeWarning, match=says) as record:
         logged = fit(Model(10), Loader(3, fetch_ms=1), max_epochs=2).last
     assert len(timer_warnings(record)) == 1
-    if activity == Activity.TRAINING_LOOP:
+    if action == "training loop":
         assert logged["train/dropped"] == 3
     else:
         assert logged["train/iter_time_sum"] == ms(33)

@@ -2,7 +2,6 @@
 
 import errno
 import gc
-import json
 import os
 import subprocess
 import sys
@@ -18,18 +17,12 @@ from pytorch_lightning.tuner import Tuner
 
 import lightning_cudatime
 from jobs import Loader, MemoryLogger, Model, hooks, make_trainer, ms, summarize, timer_warnings
-from lightning_cudatime import CudaIterationTimer, Summary, load, region
-from lightning_cudatime.engine import reporting, saving
-from lightning_cudatime.failures import FuseBox
+from lightning_cudatime import CudaIterationTimer, LoopTimer, Summary, load, region
+from lightning_cudatime.running import monitor, reporter, saver
 from lightning_cudatime.storage.run_folder import RunFolder
-from saved_runs import command, rank_file, records_in, saved, wait_until
+from saved_runs import command, rank_file, records_in, saved, timers_threads, wait_until
 from simulator.virtual_time import gpu, sync
 from torchrun import job_environment
-
-
-@pytest.fixture
-def eager(monkeypatch):
-    monkeypatch.setattr(saving, "_INTERVAL_SECONDS", 0.01)
 
 
 def iterations_on_disk(folder):
@@ -109,7 +102,7 @@ def test_job_that_hangs_and_is_killed_has_every_finished_iteration(cpu, comes_fi
     assert comes_first or load("run/summary-1.json") == earlier
 
 
-def test_iterations_that_the_gpu_finishes_while_the_host_hangs_are_saved(cuda, eager):
+def test_iterations_that_the_gpu_finishes_while_the_host_hangs_are_saved(cuda, real_monitor):
     def hang(trainer):
         if trainer.global_step == 9:
             sync()
@@ -123,30 +116,21 @@ def test_iterations_that_the_gpu_finishes_while_the_host_hangs_are_saved(cuda, e
     assert summary.stages["train"].phases["iter_time"].sum == ms(1200)
 
 
-def test_driver_that_holds_the_saver_up_leaves_other_threads_running(cuda, eager):
-    def hang(trainer):
-        cuda.driver.sim_hold_queries(True)
-        wait_until(lambda: cuda.count("held queries") == 1, seconds=30)
-        cuda.driver.sim_hold_queries(False)
-
-    summary = saved("run", Model(100), Loader(1), callbacks=[hooks(on_train_batch_start=hang)])
-    assert summary.stages["train"].iterations == 1
-
-
-def test_saving_at_any_moment_changes_no_figure(either_clock, monkeypatch):
+def test_saving_at_any_moment_changes_no_figure(either_clock, monkeypatch, request):
     def job(dirpath):
         model = Model([300] + [10] * 39, waits=True)
         return saved(dirpath, model, Loader(40, 2), Loader(5), max_epochs=3)
 
     undisturbed = job(None)
-    monkeypatch.setattr(saving, "_INTERVAL_SECONDS", 0)
+    request.getfixturevalue("real_monitor")
+    monkeypatch.setattr(monitor, "TICK_SECONDS", 0)
     disturbed = job("run")
     for name, stage in undisturbed.stages.items():
         assert disturbed.stages[name].phases == stage.phases
     assert load("run").series["iterations"] == [1] * 135
 
 
-def test_file_is_appended_to(cpu, eager):
+def test_file_is_appended_to(cpu, real_monitor):
     versions = []
 
     def look(trainer):
@@ -174,7 +158,7 @@ def test_runs_in_one_dirpath_lose_nothing(cpu):
     assert load(printed.split("Another: ")[1].strip()) == fitted
 
 
-def test_url(cpu, eager):
+def test_url(cpu, real_monitor):
     class Remote(MemoryLogger):
         save_dir = "memory://saving/logs[1]"
 
@@ -190,7 +174,8 @@ def test_url(cpu, eager):
 
 
 @pytest.fixture
-def hung_disk(monkeypatch):
+def hung_disk(cpu, monkeypatch):
+    cpu.waits_for_blocking_calls = False
     released, pipe_file = threading.Event(), LocalFileSystem.pipe_file
 
     def hangs(*arguments):
@@ -203,23 +188,27 @@ def hung_disk(monkeypatch):
 
 
 def test_disk_that_hangs_holds_up_no_step_and_one_epoch(cpu, hung_disk, monkeypatch):
-    waits, wait_for = [], threading.Condition.wait_for
+    waited_at, wait = [], monitor.BlockingCall.wait
+    trainer = make_trainer(
+        timer := CudaIterationTimer(dirpath="run"),
+        hooks(on_train_end=lambda _: hung_disk.set()),
+        max_epochs=4,
+    )
 
-    def noted(condition, predicate, timeout):
-        if threading.current_thread() is threading.main_thread():
-            waits.append(timeout)
-        return wait_for(condition, predicate, timeout)
+    def noted(call, seconds):
+        if not (has_returned := wait(call, seconds)):
+            waited_at.append(trainer.global_step)
+        return has_returned
 
-    monkeypatch.setattr(threading.Condition, "wait_for", noted)
-    release = hooks(on_train_end=lambda _: hung_disk.set())
-    summary = saved("run", Model(1000), Loader(30), callbacks=[release], max_epochs=4)
-    assert waits == [0.1, 0, 0, 0, 20]
-    assert load("run") == summary
+    monkeypatch.setattr(monitor.BlockingCall, "wait", noted)
+    trainer.fit(Model(1000), Loader(30))
+    assert waited_at == [30]
+    assert load("run") == timer.summary()
     assert sum(load("run").series["iterations"]) == 120
 
 
 def test_disk_that_never_answers_lets_the_job_end(cpu, hung_disk, monkeypatch):
-    monkeypatch.setattr(saving, "_MOST_SECONDS_AT_THE_END", 0.05)
+    monkeypatch.setattr(saver, "_MOST_SECONDS_AT_THE_END", 0.05)
     with pytest.warns(RuntimeWarning, match="waited 0.05 s.*not saved") as record:
         summary = saved("run")
     assert len(timer_warnings(record)) == 1
@@ -228,7 +217,7 @@ def test_disk_that_never_answers_lets_the_job_end(cpu, hung_disk, monkeypatch):
     assert load("run") == summary
 
 
-def test_disk_that_fills_and_is_cleared(cpu, eager, monkeypatch):
+def test_disk_that_fills_and_is_cleared(cpu, real_monitor, monkeypatch):
     is_full, failures = False, []
 
     def fills(write, leave_part):
@@ -267,23 +256,28 @@ def test_save_during_a_checkpoint_stays_out_of_its_transaction():
         assert Path("run/file").read_bytes() == b"figures"
 
 
-def test_summary_that_was_overtaken_is_not_written(cpu):
-    earlier, later = (summarize(Model(), Loader(count)) for count in (1, 2))
-    saver = saving.Saver(RunFolder("."), earlier.to_dict, FuseBox(0))
-    saver.save_from_errand(later)
-    saver.close(earlier, in_haste=False)
-    assert json.loads(Path("summary.json").read_text()) == later.to_dict()
+def test_figures_that_were_overtaken_are_not_written(cpu):
+    with LoopTimer(Model(), dirpath="run") as timer:
+        its_reporter = timer._adapter.run.reporter
+        list(timer.wrap(Loader(3)))
+        overtaken = its_reporter.snapshot()
+    its_reporter._saver.save(overtaken, its_reporter.summary(overtaken))
+    wait_until(lambda: not timers_threads())
+    assert (load("run"), load("run").status) == (timer.summary(), "finished")
 
 
-def test_exception_is_told_and_no_thread_is_left(cpu):
+def test_exception_is_told_and_no_thread_is_left(cpu, real_monitor):
     with pytest.raises(IndexError):
         saved("run", Model([10] * 3), Loader(4))
     assert (load("run").status, load("run").series["step"]) == ("interrupted", [0, 1, 2])
-    assert "An exception or a signal ended the run" in command("report", "run").words
-    wait_until(lambda: saving.THREAD_NAME not in [it.name for it in threading.enumerate()])
+    assert (
+        "An exception or a signal ended the run after 30.00 ms: IndexError."
+        in command("report", "run").words
+    )
+    wait_until(lambda: not timers_threads())
 
 
-def test_run_that_is_dropped_without_a_hook_frees_its_model(cpu, eager):
+def test_run_that_is_dropped_without_a_hook_frees_its_model(cpu, real_monitor):
     model = Model([10] * 3)
     model.lr = 0.01
     trainer = make_trainer(CudaIterationTimer(dirpath="run"))
@@ -292,11 +286,12 @@ def test_run_that_is_dropped_without_a_hook_frees_its_model(cpu, eager):
     left = weakref.ref(model)
     del model, trainer
     wait_until(lambda: gc.collect() >= 0 and left() is None)
-    wait_until(lambda: saving.THREAD_NAME not in [it.name for it in threading.enumerate()])
+    wait_until(lambda: not timers_threads())
 
 
 def test_summary_that_fails_leaves_the_ranks_file(cpu, monkeypatch):
-    monkeypatch.setattr(reporting, "summarize", lambda *_: 1 / 0)
+    for name in ("analyze", "summarize"):
+        monkeypatch.setattr(reporter, name, lambda *_: 1 / 0)
     with pytest.warns(RuntimeWarning, match="the summary failed"):
         make_trainer(CudaIterationTimer(dirpath="run"), max_epochs=3).fit(Model(), Loader(5))
     assert (load("run").status, load("run").stages["train"].iterations) == ("finished", 15)
@@ -320,7 +315,7 @@ def test_users_own_summary_is_kept_with_a_warning(cpu):
     assert Path("summary-1.json").read_text() == '{"accuracy": 0.93}'
 
 
-def test_report_says_where_a_job_hangs(cpu, eager):
+def test_report_says_where_a_job_hangs(cpu, real_monitor):
     class Hangs(Model):
         def on_after_backward(self):
             if self.global_step == 12:
@@ -354,6 +349,7 @@ def test_odd_values_from_the_user_can_be_read_back(cpu):
 def test_public_names():
     assert lightning_cudatime.__all__ == [
         "CudaIterationTimer",
+        "Finding",
         "LoopTimer",
         "Summary",
         "load",

@@ -27,7 +27,7 @@ from jobs import (
     timer_warnings,
 )
 from lightning_cudatime import CudaIterationTimer, Summary, region
-from lightning_cudatime.engine import saving
+from lightning_cudatime.running import saver
 from lightning_cudatime.words import duration
 from simulator.virtual_time import gpu, host
 
@@ -63,7 +63,7 @@ def test_percentiles_are_within_two_percent(either_clock):
 
 
 def test_file_is_written_at_each_epochs_end(cpu, monkeypatch):
-    monkeypatch.setattr(saving, "_MOST_SECONDS_AT_AN_EPOCHS_END", 60)  # The machine may be busy.
+    monkeypatch.setattr(saver, "_MOST_SECONDS_IN_THE_RUN", 60)  # The machine may be busy.
     seen = []
     watch = hooks(
         on_validation_end=lambda t: t.sanity_checking or seen.append(read("summary.json")),

@@ -11,8 +11,8 @@ from pytorch_lightning.callbacks import ThroughputMonitor, throughput_monitor
 
 from jobs import Loader, Model, make_trainer, ms, summarize, timer_warnings
 from lightning_cudatime import CudaIterationTimer
-from lightning_cudatime.marks.work import infer_batch_size
-from lightning_cudatime.probes import of_trainer
+from lightning_cudatime.integrations.lightning import trainer as of_trainer
+from lightning_cudatime.measure.work import infer_batch_size
 
 BATCHES = [torch.ones(2, 5), torch.ones(8, 3), torch.ones(5, 2)]  # 15 samples, 44 tokens
 

@@ -4,7 +4,7 @@ import pytest
 
 from jobs import Loader, Model, Stream, hooks, ms, summarize
 from lightning_cudatime import CudaIterationTimer
-from lightning_cudatime.statistics.unsteady import count_warm_up
+from lightning_cudatime.measure.steady import count_warm_up
 from simulator.virtual_time import host
 
 
@@ -162,4 +162,4 @@ def test_each_loader_has_its_own_warm_up(cpu):
     ],
 )
 def test_what_counts_as_warm_up(lengths, count):
-    assert count_warm_up([{"iter_time": length} for length in lengths]) == count
+    assert count_warm_up(lengths) == count

@@ -20,7 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from jobs import Loader, MemoryLogger, Model, hooks, make_trainer, slow_backward
 from lightning_cudatime import CudaIterationTimer, LoopTimer, _core
-from lightning_cudatime.marks import clocks
+from lightning_cudatime.measure import clocks
 from rank_scenarios import RANK, ddp_trainer, play_all
 from simulator.virtual_time import HostWorld, gpu, host
 

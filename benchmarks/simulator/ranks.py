@@ -57,7 +57,7 @@ class Nccl:
         """The collectives that Lightning makes from Python."""
         for name in ("all_reduce", "barrier", "broadcast"):
             patch.setattr(dist, name, partial(_both, getattr(self, name), getattr(dist, name)))
-        patch.setattr(dist, "get_backend_config", lambda: "cuda:nccl")
+        patch.setattr(dist, "get_backend_config", lambda _: "cuda:nccl")
         return self
 
     def carry_gradients(self, model: DistributedDataParallel, ms: float) -> None:

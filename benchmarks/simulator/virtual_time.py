@@ -1,18 +1,19 @@
 """Time that passes only when a job says so, in milliseconds. Results are therefore exact."""
 
 import sys
+import threading
 from collections.abc import Callable
 from functools import partial
-from math import inf
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Protocol, TypeVar
+from weakref import WeakMethod
 
 import torch
 
 from lightning_cudatime import _core
-from lightning_cudatime.marks import clocks, cores, gpu_gauge, instruments
-from lightning_cudatime.probes import of_torch
+from lightning_cudatime.measure import clocks, cores, session, torch_internals
+from lightning_cudatime.running import monitor
 from simulator import driver
 from simulator.nvml import Nvml
 
@@ -54,12 +55,14 @@ class HostWorld:
 
     def __init__(self) -> None:
         self._now = 0
+        self._next_ticks: dict[WeakMethod[Callable[[], object]], int] = {}
+        self.waits_for_blocking_calls = True  # Or virtual time would leave them far behind.
 
     def now(self) -> int:
         return self._now
 
     def host(self, ms: float) -> None:
-        self._now += _nanoseconds(ms)
+        self._pass_until(self.now() + _nanoseconds(ms))
 
     def gpu(self, ms: float) -> None:
         self.host(ms)
@@ -74,27 +77,47 @@ class HostWorld:
         patch.setattr(clocks, "_core", core)
         # On a busy machine, the real wait for a core would excuse a planted straggler.
         patch.setattr(cores, "_THREADS", Path("threads"))
+        patch.setattr(monitor, "repeat", self._repeat)
         return self
+
+    def _repeat(self, tick: Callable[[], object]) -> Callable[[], object]:
+        """Stands for the monitor's thread, which would keep real time."""
+        self._next_ticks[weak := WeakMethod(tick)] = self.now()
+        self._pass_until(self.now())
+        return lambda: self._next_ticks.pop(weak, None)
+
+    def _pass_until(self, end: int) -> None:
+        while due := [(at, weak) for weak, at in self._next_ticks.items() if at <= end]:
+            at, weak = min(due, key=lambda it: it[0])
+            self._pass(max(at - self.now(), 0))
+            self._next_ticks[weak] = self.now() + round(monitor.TICK_SECONDS * 1e9)
+            if tick := weak():
+                tick()
+            else:
+                del self._next_ticks[weak]
+            for thread in threading.enumerate() if self.waits_for_blocking_calls else ():
+                if thread.name == monitor.BLOCKING_THREAD_NAME:
+                    thread.join()
+        self._pass(max(end - self.now(), 0))
+
+    def _pass(self, nanoseconds: int) -> None:
+        self._now += nanoseconds
 
 
 class CudaWorld(HostWorld):
     """The real clock and gauge on the simulated driver and NVML. The model stays on the CPU."""
 
     def __init__(self, library: str, device: int = 0) -> None:
+        super().__init__()
         self.driver = driver.load(library)
         self.nvml = Nvml(self.now, partial(self.driver.sim_busy, device))
         self.library = library
         self.device = device
         self.stream = 0
         self.timer_sleeps = 0
-        self._gauges: dict[Callable[[], bool], int] = {}  # Each one's interval
-        self._next_reading: float = inf
 
     def now(self) -> int:
         return self.driver.sim_now()
-
-    def host(self, ms: float) -> None:
-        self._pass_until(self.now() + _nanoseconds(ms))
 
     def gpu(self, ms: float) -> None:
         self.kernels(1, ms, 0)
@@ -148,25 +171,13 @@ class CudaWorld(HostWorld):
         open_timebase, device = clocks.open_timebase, torch.device("cuda", self.device)
         patch.setattr(clocks, "open_timebase", lambda _: open_timebase(device))
         clocks._core.CudaClock = lambda *args: _core.CudaClock(*args, library=self.library)
-        patch.setattr(of_torch, "current_stream_getter", lambda _: lambda: self.stream)
-        patch.setattr(instruments, "sleep", self._timer_sleeps)
-        patch.setattr(gpu_gauge, "every", self._every)
+        patch.setattr(torch_internals, "current_stream_getter", lambda _: lambda: self.stream)
+        patch.setattr(session, "sleep", self._timer_sleeps)
         return self
 
     def _timer_sleeps(self, seconds: float) -> None:
         self.timer_sleeps += 1
         self.sync()
 
-    def _every(self, seconds: float, read: Callable[[], bool]) -> Callable[[], object]:
-        """Stands for the gauge's thread, which would keep real time."""
-        if read():
-            self._gauges[read] = round(seconds * 1e9)
-            self._next_reading = self.now() + self._gauges[read]
-        return lambda: self._gauges.pop(read, None)
-
-    def _pass_until(self, end: int) -> None:
-        while self._next_reading <= end:
-            self.driver.sim_pass(max(self._next_reading - self.now(), 0))
-            self._next_reading = self.now() + min(self._gauges.values(), default=inf)
-            self._gauges = {read: it for read, it in self._gauges.items() if read()}
-        self.driver.sim_pass(max(end - self.now(), 0))
+    def _pass(self, nanoseconds: int) -> None:
+        self.driver.sim_pass(nanoseconds)

@@ -25,7 +25,7 @@ Recorder::Recorder(std::shared_ptr<Clock> clock, std::size_t capacity,
       created_at_(now_()),
       first_region_(parents.size()),
       ring_(capacity),
-      ledger_(rules),
+      statistics_(rules),
       open_(parents),
       read_on_device_(parents),
       read_on_host_(parents) {
@@ -59,7 +59,7 @@ void Recorder::fold(Column phase, Column into) {
 
 void Recorder::count(const SeriesKey& series) {
   if (phase_ == kNoPhase) return;
-  destination_.series = &ledger_.series(series);
+  destination_.series = &statistics_.series(series);
   if (!startup_) {
     startup_ = began_at_ - created_at_;
     destination_.is_first = true;
@@ -84,12 +84,12 @@ void Recorder::leave_region(Column region) {
   if (open.depth > 0 && --open.depth == 0) mark_region({Cut::kRegionEnds, region}, open.has_mark);
 }
 
-void Recorder::enter_call(Payer payer) { call_stack_.enter(payer, now_()); }
+void Recorder::enter_call(Callee callee) { call_stack_.enter(callee, now_()); }
 
-void Recorder::leave_call(Payer payer) {
-  const std::optional<Nanos> length = call_stack_.leave(payer, now_());
-  if (length) calls_.push_back({payer, phase_, *length});
-  if (phase_ == kNoPhase) book_calls(nullptr);
+void Recorder::leave_call(Callee callee) {
+  const std::optional<Nanos> length = call_stack_.leave(callee, now_());
+  if (length) calls_.push_back({callee, phase_, *length});
+  if (phase_ == kNoPhase) add_calls(nullptr);
 }
 
 std::vector<Row> Recorder::poll() {
@@ -100,11 +100,11 @@ std::vector<Row> Recorder::poll() {
     fail(error);
   }
   if (unreported_failure_) throw *std::exchange(unreported_failure_, std::nullopt);
-  return ledger_.take_rows();
+  return statistics_.take_rows();
 }
 
 Times Recorder::latest(const SeriesKey& series) {
-  return is_open_ ? ledger_.series(series).latest : Times{};
+  return is_open_ ? statistics_.series(series).latest : Times{};
 }
 
 Times Recorder::host_so_far() const {
@@ -169,14 +169,14 @@ void Recorder::cross_boundary(Column phase) {
   } else if (destination.series != nullptr) {
     destination.series->add_dropped(open_.times());
   }
-  book_calls(destination.series);
+  add_calls(destination.series);
   open_.start_iteration();
 }
 
-void Recorder::book_calls(Series* series) {
-  auto& outside = startup_ ? ledger_.outside().later : ledger_.outside().before_first;
-  for (const auto& [payer, phase, length] : calls_) {
-    (series != nullptr ? series->period.calls[{payer, phase}] : outside[payer]).add(length);
+void Recorder::add_calls(Series* series) {
+  auto& outside = statistics_.outside_calls();
+  for (const auto& [callee, phase, length] : calls_) {
+    (series != nullptr ? series->calls[{callee, phase}] : outside[{callee, !startup_}]).add(length);
   }
   calls_.clear();
 }
@@ -221,45 +221,45 @@ void Recorder::take_in(const Mark& mark, Reading reading) {
   if (read_on_host_.ended()) add_pass(mark.cut, reading.lead);
   if (!mark.ends) return;
 
-  if (mark.ends->series != nullptr) book_measured(*mark.ends, mark.host + reading.lead);
+  if (mark.ends->series != nullptr) add_measured(*mark.ends, mark.host + reading.lead);
   read_on_device_.start_iteration();
   read_on_host_.start_iteration();
-  read_.legs.clear();
+  read_.phases.clear();
   read_.length = 0;
   read_spans_.clear();
-  lead_at_its_start_ = lead_at_legs_start_ = reading.lead;
+  lead_at_its_start_ = lead_at_phase_start_ = reading.lead;
 }
 
 void Recorder::add_pass(Cut cut, Nanos lead) {
   const bool is_phase = cut.kind == Cut::kPhaseEnds;
   const Span span{cut.column, *read_on_host_.ended(), *read_on_device_.ended()};
-  if (read_spans_.size() < Trail::kSpansWithRegions * (is_phase ? 2 : 1))
+  if (read_spans_.size() < IterationLog::kSpansWithRegions * (is_phase ? 2 : 1))
     read_spans_.push_back(span);
   if (!is_phase) return;
 
   const Nanos device = span.device.length(), host = span.host.length();
   const Nanos exposed =
-      std::clamp<Nanos>(host - std::exchange(lead_at_legs_start_, lead), 0, device);
-  read_.add(Leg{cut.column, device, host, exposed, lead});
+      std::clamp<Nanos>(host - std::exchange(lead_at_phase_start_, lead), 0, device);
+  read_.add(PhaseTimes{cut.column, device, host, exposed, lead});
 }
 
-void Recorder::book_measured(const Destination& destination, Nanos ended_at) {
+void Recorder::add_measured(const Destination& destination, Nanos ended_at) {
   Iteration iteration = std::move(awaited_.front());
   awaited_.pop_front();
   iteration.start = read_on_host_.start() - created_at_;
   iteration.length = read_.length;
-  iteration.legs = read_.legs;
-  destination.series->trail.add(
+  iteration.phases = read_.phases;
+  statistics_.log(destination.series->key.first).add(
       {0, iteration.step, iteration.start, lead_at_its_start_, read_spans_, iteration.calls},
       read_on_device_.times());
   if (iteration.find(destination.series->loader_start) == nullptr) {
-    ledger_.progress().add(destination.series->key, destination.series->history.count(),
+    statistics_.progress().add(destination.series->key, destination.series->history.count(),
                            {iteration.start + lead_at_its_start_, ended_at - created_at_});
   }
   if (const auto& fold = destination.fold) iteration = iteration.folded(fold->first, fold->second);
   destination.series->history.add(std::move(iteration));
   destination.series->add_measured(read_on_device_.times(), read_on_host_.times());
-  if (destination.row_step) ledger_.cut_row(*destination.series, *destination.row_step);
+  if (destination.row_step) statistics_.cut_row(*destination.series, *destination.row_step);
   // Work that was still queued when the first iteration began belongs to the startup.
   if (destination.is_first) *startup_ += lead_at_its_start_;
 }

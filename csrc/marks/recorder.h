@@ -6,7 +6,7 @@
 #include "clocks/clock.h"
 #include "marks/ring.h"
 #include "marks/timeline.h"
-#include "statistics/ledger.h"
+#include "statistics/series.h"
 
 namespace cudatime {
 
@@ -54,15 +54,15 @@ class Recorder {
   void leave_region(Column region);
   std::int64_t missed_regions() const { return missed_regions_; }
 
-  // Times a call on the host's clock alone, and books it to the phase that it ends in.
-  void enter_call(Payer payer);
-  void leave_call(Payer payer);
+  // Times a call on the host's clock alone, and adds it to the phase that it ends in.
+  void enter_call(Callee callee);
+  void leave_call(Callee callee);
 
   // A query can block while another thread waits inside the driver, as in a hung collective. Call
   // this first from a second thread, without the lock that the other methods need.
   void wait_for_driver() noexcept { clock_->wait_for_driver(); }
 
-  // Books the iterations whose marks the device has passed.
+  // Adds up the iterations whose marks the device has passed.
   void read_finished_marks();
 
   // Does that, and hands over the rows that are complete.
@@ -87,7 +87,7 @@ class Recorder {
   Nanos age() const { return now_() - created_at_; }
   std::optional<Nanos> startup() const { return startup_; }
 
-  Ledger& ledger() { return ledger_; }
+  Statistics& statistics() { return statistics_; }
 
   // Drops the iterations that are still pending, and frees the clock's resources.
   void close() noexcept;
@@ -116,12 +116,12 @@ class Recorder {
   OpenRegion& open_region(Column region);
   bool mark_region(Cut cut, bool on_device);
   void cross_boundary(Column phase);
-  void book_calls(Series* series);
+  void add_calls(Series* series);
   void take_in(const Mark& mark, Reading reading);
   void add_pass(Cut cut, Nanos lead);
   bool has_room(std::size_t marks);
   bool record(const Mark& mark);
-  void book_measured(const Destination& destination, Nanos ended_at);
+  void add_measured(const Destination& destination, Nanos ended_at);
   void fail(const ClockError& error);
 
   const std::shared_ptr<Clock> clock_;
@@ -132,7 +132,7 @@ class Recorder {
   const Nanos created_at_;
   const Column first_region_;
   Ring<Mark> ring_;
-  Ledger ledger_;
+  Statistics statistics_;
   std::optional<Nanos> startup_;
   std::int64_t missed_regions_ = 0;
 
@@ -156,7 +156,7 @@ class Recorder {
   Nanos lead_at_its_start_ = 0;
   Iteration read_;
   std::vector<Span> read_spans_;
-  Nanos lead_at_legs_start_ = 0;
+  Nanos lead_at_phase_start_ = 0;
 };
 
 }  // namespace cudatime

@@ -10,7 +10,7 @@
 
 namespace cudatime {
 
-struct LegSums {
+struct PhaseSums {
   Statistic device;
   double squares = 0;  // Of the device's lengths.
   Nanos host = 0;
@@ -21,25 +21,25 @@ struct LegSums {
 // Any number of iterations, added up.
 struct Sums {
   std::int64_t count = 0;
-  std::map<Column, LegSums> legs;
-  std::map<std::pair<Payer, Column>, Nanos> calls;
+  std::map<Column, PhaseSums> phases;
+  std::map<std::pair<Callee, Column>, Nanos> calls;
 
   void add(const Iteration& iteration) {
     ++count;
-    for (const Leg& leg : iteration.legs) {
-      LegSums& sums = legs[leg.phase];
-      sums.device.add(leg.device);
-      sums.squares += static_cast<double>(leg.device) * static_cast<double>(leg.device);
-      sums.host += leg.host;
-      sums.exposed += leg.exposed;
-      sums.lead += static_cast<double>(leg.lead);
+    for (const PhaseTimes& times : iteration.phases) {
+      PhaseSums& sums = phases[times.phase];
+      sums.device.add(times.device);
+      sums.squares += static_cast<double>(times.device) * static_cast<double>(times.device);
+      sums.host += times.host;
+      sums.exposed += times.exposed;
+      sums.lead += static_cast<double>(times.lead);
     }
-    for (const Call& call : iteration.calls) calls[{call.payer, call.phase}] += call.length;
+    for (const Call& call : iteration.calls) calls[{call.callee, call.phase}] += call.length;
   }
 };
 
 // The phase that held an iteration up, and the call in it that accounts for that, if one does.
-using Culprit = std::pair<Column, std::optional<Payer>>;
+using Culprit = std::pair<Column, std::optional<Callee>>;
 
 struct Stall {
   Culprit culprit;

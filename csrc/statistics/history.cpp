@@ -78,30 +78,30 @@ std::optional<Stall> History::explain(std::size_t first, std::size_t place, std:
   const Iteration& iteration = last_[place].iteration;
   Nanos excess = 0, most = 0;
   Column phase = kNoPhase;
-  for (const Leg& leg : iteration.legs) {
+  for (const PhaseTimes& times : iteration.phases) {
     std::vector<Nanos> lengths;
     for (std::size_t other = first; other < end; ++other) {
-      const Leg* same = other == place ? nullptr : last_[other].iteration.find(leg.phase);
+      const PhaseTimes* same = other == place ? nullptr : last_[other].iteration.find(times.phase);
       if (same != nullptr) lengths.push_back(same->device);
     }
     if (lengths.empty()) continue;
     std::sort(lengths.begin(), lengths.end());
-    const Nanos above_median = leg.device - lengths[(lengths.size() - 1) / 2];
+    const Nanos above_median = times.device - lengths[(lengths.size() - 1) / 2];
     excess += above_median;
-    if (above_median > most) std::tie(most, phase) = std::pair(above_median, leg.phase);
+    if (above_median > most) std::tie(most, phase) = std::pair(above_median, times.phase);
   }
   if (phase == kNoPhase) return std::nullopt;
 
   // The nearest in length, not the longest: that may have only waited for the device.
-  std::optional<Payer> payer;
+  std::optional<Callee> callee;
   Nanos nearest = std::numeric_limits<Nanos>::max();
   for (const Call& call : iteration.calls) {
     const Nanos distance = std::abs(call.length - most);
     if (call.phase != phase || call.length < most / 2 || distance >= nearest) continue;
-    payer = call.payer;
+    callee = call.callee;
     nearest = distance;
   }
-  return Stall{{phase, payer}, excess};
+  return Stall{{phase, callee}, excess};
 }
 
 // The upper quartile, so that up to two stalls among the neighbours do not hide this one.

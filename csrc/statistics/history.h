@@ -9,7 +9,7 @@ namespace cudatime {
 // How many of a series' first iterations are kept whole, for finding its warm-up.
 inline constexpr std::int64_t kOpeningIterations = 256;
 
-// lightning_cudatime/thresholds.py has the values and their reasons.
+// lightning_cudatime/measure/clocks.py has the values and their reasons.
 struct HistoryRules {
   Column loader_start = kNoPhase;  // An iteration with this phase is not steady, and is left out.
   double stall_factor = 0;

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <vector>
+#include <map>
 
 #include "times.h"
 
@@ -19,7 +19,7 @@ struct Statistic {
   Nanos sum = 0;
   Nanos min = 0;
   Nanos max = 0;
-  std::vector<std::int64_t> bins;  // Empty unless `add_binned` is used.
+  std::map<std::size_t, std::int64_t> bins;  // Empty unless `add_binned` is used.
 
   void add(Nanos length) {
     min = count == 0 ? length : std::min(min, length);
@@ -32,7 +32,6 @@ struct Statistic {
     add(length);
     const double bin =
         length == 0 ? 0 : 1 + std::log(static_cast<double>(length)) / std::log(kBinGrowth);
-    bins.resize(kBins);
     ++bins[std::min(static_cast<std::size_t>(bin), kBins - 1)];
   }
 };

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from math import ceil, log10
 
-from lightning_cudatime._core import BIN_GROWTH
-from lightning_cudatime.phases import SECONDS_PER_NANOSECOND, WHOLE
+from lightning_cudatime.model.phases import ITERATION, SECONDS
+from lightning_cudatime.model.schema import BIN_GROWTH, Summary
 from lightning_cudatime.reports import outline
 from lightning_cudatime.reports.style import (
     COLOURS,
@@ -21,7 +21,6 @@ from lightning_cudatime.reports.style import (
     titled,
 )
 from lightning_cudatime.storage.rank_file import RankFile
-from lightning_cudatime.summary import Summary
 from lightning_cudatime.words import counted, duration
 
 _MOST_RANKS_WITH_FIGURES = 16
@@ -85,7 +84,7 @@ def ranks_against_phases(summary: Summary, stage: str) -> Chart | None:
                 for place in worst
             ]
         )
-    whole = 1e3 * summary.stages[stage].phases[WHOLE].mean
+    whole = 1e3 * summary.stages[stage].phases[ITERATION].mean
     heat_map = {
         "type": "heatmap",
         "x": [str(rows[group[0]].rank) for group in groups],
@@ -115,8 +114,8 @@ def iteration_times(summary: Summary, stage: str, ranks: Sequence[RankFile]) -> 
     """Both axes are logarithmic, so that one stall shows beside a million usual iterations."""
     bins: Counter[int] = Counter()
     for rank in ranks:
-        if (series := rank.totals.own.stages.get(stage)) and WHOLE in series.device:
-            bins += series.device[WHOLE].bins
+        if (series := rank.snapshot.totals.get(stage)) and ITERATION in series.device:
+            bins += Counter(series.device[ITERATION].bins)
     if not bins:
         return None
     width = ceil((max(bins) - min(bins) + 1) / _MOST_BARS)
@@ -125,7 +124,7 @@ def iteration_times(summary: Summary, stage: str, ranks: Sequence[RankFile]) -> 
         counts[index - index % width] += count
 
     def edge(index: int) -> float:
-        return BIN_GROWTH ** (index - 1) * SECONDS_PER_NANOSECOND
+        return BIN_GROWTH ** (index - 1) * SECONDS
 
     step = log10(BIN_GROWTH)
     bars = {
@@ -141,7 +140,7 @@ def iteration_times(summary: Summary, stage: str, ranks: Sequence[RankFile]) -> 
         "hoverinfo": "text",
         "marker": {"color": COLOURS["forward_time"]},
     }
-    times = summary.stages[stage].phases[WHOLE]
+    times = summary.stages[stage].phases[ITERATION]
     lines = [
         _line_at(seconds, name, anchor)
         for name, seconds, anchor in (("p50", times.p50, "right"), ("p99", times.p99, "left"))

@@ -21,7 +21,6 @@ from lightning_cudatime.storage import names
 from lightning_cudatime.storage.files import BadFileError as BadFileError
 from lightning_cudatime.storage.saved_run import SavedRun, open_run
 from lightning_cudatime.storage.summary_file import as_json
-from lightning_cudatime.summary import Method
 from lightning_cudatime.words import counted, listed
 
 T = TypeVar("T")
@@ -33,7 +32,7 @@ class CommandError(Exception):
     """The command cannot do what it was asked. The message is one line with the cause."""
 
 
-def report(location: str, method: Method | None, only_json: bool, html: str | None) -> int:
+def report(location: str, method: str | None, only_json: bool, html: str | None) -> int:
     run = _open(location, method)
     if only_json:
         with redirect_stdout(sys.stderr):
@@ -51,7 +50,7 @@ def report(location: str, method: Method | None, only_json: bool, html: str | No
     return 0
 
 
-def trace(location: str, method: Method | None, output: str, ranks: list[range] | None) -> int:
+def trace(location: str, method: str | None, output: str, ranks: list[range] | None) -> int:
     run = _open(location, method)
     chosen = [it for it in run.ranks if ranks is None or any(it.rank in part for part in ranks)]
     if not chosen:
@@ -71,7 +70,7 @@ def trace(location: str, method: Method | None, output: str, ranks: list[range] 
     return 0
 
 
-def compare(before: str, after: str, method: Method | None, fail_above: float | None) -> int:
+def compare(before: str, after: str, method: str | None, fail_above: float | None) -> int:
     locations = {"before": before, "after": after}
     runs = {name: _open(location, method) for name, location in locations.items()}
     if len({run.summary.method for run in runs.values()}) > 1:
@@ -88,10 +87,13 @@ def compare(before: str, after: str, method: Method | None, fail_above: float | 
     comparison.print(fail_above)
     if not method and runs["after"].summary.method in ("validate", "test", "predict"):
         _say("These are no training runs. To compare the fits, pass --method fit.")
+    if fail_above is not None and comparison.iteration.noise is None:
+        cause = "a run has too few steady iterations to tell its noise"
+        print(f"lightning-cudatime: --fail-above has not judged, as {cause}", file=sys.stderr)
     return int(fail_above is not None and comparison.is_slower_by(fail_above))
 
 
-def _open(location: str, method: Method | None = None, prefers: Method | None = None) -> SavedRun:
+def _open(location: str, method: str | None = None, prefers: str | None = None) -> SavedRun:
     run = open_run(location, lambda files: _with_bar(files, "Reading ranks"), method or prefers)
     if method not in (None, run.summary.method):
         raise CommandError(f"{location}: there is no {method} run, but a {run.summary.method} run")

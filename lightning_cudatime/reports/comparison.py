@@ -9,12 +9,11 @@ from statistics import fmean
 
 from rich.table import Column
 
-from lightning_cudatime.diagnosis import legs
-from lightning_cudatime.diagnosis.ranks import Rank
-from lightning_cudatime.phases import WHOLE
+from lightning_cudatime.analysis.ranks import Rank
+from lightning_cudatime.model.phases import IN_ORDER, ITERATION
+from lightning_cudatime.model.schema import Distribution, StageSummary, Summary
 from lightning_cudatime.reports import outline
 from lightning_cudatime.reports.terminal import Sheet
-from lightning_cudatime.summary import Distribution, StageSummary, Summary
 from lightning_cudatime.words import duration, listed
 
 _NAME_WIDTH, _FIGURES_WIDTH = 28, 52
@@ -62,7 +61,7 @@ class Comparison:
 
     @property
     def iteration(self) -> Change:
-        return Change.of(*(stage.phases[WHOLE] for stage in self.stages[self.main_stage]))
+        return Change.of(*(stage.phases[ITERATION] for stage in self.stages[self.main_stage]))
 
     @property
     def usual_iteration(self) -> Change | None:
@@ -75,7 +74,7 @@ class Comparison:
         if not (old and new and any(rank.window.stalls for rank in (*old, *new))):
             return None
         before, after = (fmean(rank.total for rank in run) for run in (old, new))
-        noises = (fmean(rank.noise(legs.IN_ORDER) for rank in run) for run in (old, new))
+        noises = (fmean(rank.noise(IN_ORDER) for rank in run) for run in (old, new))
         return Change(before, after, max(hypot(*noises), _PRECISION * after))
 
     def is_slower_by(self, percent: float) -> bool:

@@ -3,34 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Final, get_args
+from typing import Final
 
-from lightning_cudatime.phases import (
-    AFTER_STEP,
-    BEFORE_STEP,
-    ITERATION,
-    LOADER_START,
-    PHASES,
-    REGION_PREFIX,
-    WHOLE,
-    Stage,
-)
-from lightning_cudatime.summary import Distribution, Finding, StageSummary, Summary
+from lightning_cudatime.model.phases import ITERATION, PHASES, REGION_PREFIX, STAGES, Shown
+from lightning_cudatime.model.schema import Distribution, Finding, StageSummary, Summary
 from lightning_cudatime.words import counted, duration
 
 # Each with its depth under the whole iteration.
 SHOWN_PHASES: Final = {
-    phase.name: (column != ITERATION) + (phase.parent != ITERATION)
-    for column, phase in enumerate(PHASES)
-    if column not in (LOADER_START, BEFORE_STEP, AFTER_STEP)
+    name: (name != ITERATION) + (phase.parent != ITERATION)
+    for name, phase in PHASES.items()
+    if phase.shown is not Shown.SUMMARY
 }
 
-_RUN_PARTS = ("startup", *get_args(Stage), "other")
+_RUN_PARTS = ("startup", *STAGES, "other")
 
 
 def measured_stages(summary: Summary) -> dict[str, StageSummary]:
     """The main one comes first, also where a tool has sorted the file's keys."""
-    stages = ((name, summary.stages.get(name)) for name in get_args(Stage))
+    stages = ((name, summary.stages.get(name)) for name in STAGES)
     return {name: stage for name, stage in stages if stage and stage.iterations > 0}
 
 
@@ -49,7 +40,7 @@ def share(part: float, whole: float) -> float:
 
 
 def clock_name(summary: Summary) -> str:
-    return "GPU clock" if summary.clock == "cuda" else "host clock"
+    return f"{'GPU' if summary.clock == 'cuda' else summary.clock} clock"
 
 
 def setting(summary: Summary) -> str:
@@ -57,7 +48,7 @@ def setting(summary: Summary) -> str:
 
 
 def steady_rates(stage: StageSummary) -> Iterator[str]:
-    yield f"{WHOLE} {duration(stage.phases[WHOLE].steady_mean)}"
+    yield f"{ITERATION} {duration(stage.phases[ITERATION].steady_mean)}"
     rates = stage.steady_throughput
     amounts = [
         (rates.samples_per_second, "{:,.1f} samples/s"),

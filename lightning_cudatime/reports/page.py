@@ -9,7 +9,7 @@ from itertools import chain
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs
 
-from lightning_cudatime.phases import NAMES, SYNC
+from lightning_cudatime.model.phases import SYNC
 from lightning_cudatime.reports import charts, outline, rank_charts
 from lightning_cudatime.reports.style import Chart
 from lightning_cudatime.storage.rank_file import RankFile
@@ -77,7 +77,7 @@ def _sections(run: SavedRun, stages: Sequence[str]) -> Iterator[Section]:
         for file, blocks, marks in files:
             label = f"{stage}, rank {file.rank}"
             if stage in blocks:
-                stalls = file.totals.stalls.get(stage, [])
+                stalls = file.snapshot.stalls.get(stage, [])
                 over_time.add(label, rank_charts.phases_over_time(blocks[stage], stalls))
             if stage in marks and marks[stage].iterations:
                 iteration = rank_charts.typical_iteration(marks[stage])
@@ -91,7 +91,7 @@ def _telling_ranks(run: SavedRun, stage: str) -> list[RankFile]:
     files = {file.rank: file for file in run.ranks}
     named = (finding.rank for finding in run.summary.findings)
     waits = {
-        row.rank: row.stages[stage].device_clock.get(NAMES[SYNC], 0)
+        row.rank: row.stages[stage].device_clock.get(SYNC, 0)
         for row in run.summary.ranks
         if stage in row.stages
     }

@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from lightning_cudatime.phases import REGION_PREFIX
-from lightning_cudatime.storage.records import MarkedIteration, Marks
+from lightning_cudatime.model.phases import REGION_PREFIX
+from lightning_cudatime.model.schema import MarkedIteration, Marks
+from lightning_cudatime.storage.rank_file import spans_of
 
 Side = Literal["host", "device"]
 SIDES: tuple[Side, ...] = ("host", "device")
@@ -25,9 +26,9 @@ class Pass(NamedTuple):
 
 def passes(marks: Marks, iteration: MarkedIteration, side: Side) -> Iterator[Pass]:
     calls: dict[int, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-    for payer, column, length in iteration.calls if side == "host" else ():
-        calls[column][marks.payers[payer]] += length
-    spans = list(iteration.each_span())
+    for callee, column, length in iteration.calls if side == "host" else ():
+        calls[column][marks.payers[callee]] += length
+    spans = spans_of(iteration)
     last = {span.column: span for span in spans}
     for span in spans:
         name = marks.columns[span.column]

@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import median
 
-from lightning_cudatime.phases import SECONDS_PER_NANOSECOND, WHOLE, logged_name
+from lightning_cudatime.model.phases import ITERATION, SECONDS, logged_name
+from lightning_cudatime.model.schema import MarkedIteration, Marks, TimedStall
 from lightning_cudatime.reports.passes import SIDES, Pass, in_lanes, passes
 from lightning_cudatime.reports.style import (
     ALERT,
@@ -20,12 +21,10 @@ from lightning_cudatime.reports.style import (
     parts_of,
     titled,
 )
-from lightning_cudatime.statistics.windows import TimedStall
-from lightning_cudatime.storage.rank_file import Block
-from lightning_cudatime.storage.records import MarkedIteration, Marks
+from lightning_cudatime.storage.rank_file import Block, spans_of
 from lightning_cudatime.words import duration
 
-_MILLISECONDS = 1e3 * SECONDS_PER_NANOSECOND
+_MILLISECONDS = 1e3 * SECONDS
 # The axis ends a little above this quantile, or one compilation would flatten all else.
 _SHOWN_QUANTILE, _HEADROOM = 0.95, 1.35
 _MOST_LANES = 6
@@ -36,7 +35,7 @@ def phases_over_time(blocks: Sequence[Block], stalls: Sequence[TimedStall]) -> C
     """Each block is as wide as it lasted, so the time between loops and epochs is a gap."""
     last = _seconds(blocks[-1].start)
     unit, seconds = next(it for it in _UNITS if last > 5 * it[1] or it is _UNITS[-1])
-    scale = SECONDS_PER_NANOSECOND / seconds
+    scale = SECONDS / seconds
     points = list(_points(blocks))
     times = [round(start * scale, 6) for start, _, _ in points]
     traces: list[Trace] = [
@@ -57,7 +56,7 @@ def phases_over_time(blocks: Sequence[Block], stalls: Sequence[TimedStall]) -> C
     unseen = {"x": times, "y": [0] * len(times), "mode": "none", "showlegend": False}
     traces.append({"name": "step", **steps, **unseen})
 
-    lengths = sorted(block.sums.get(WHOLE, 0) / block.iterations for block in blocks)
+    lengths = sorted(block.sums.get(ITERATION, 0) / block.iterations for block in blocks)
     top = _HEADROOM * lengths[int(_SHOWN_QUANTILE * (len(lengths) - 1))] * _MILLISECONDS
     if stalls:
         traces.append(_stall_markers(stalls, scale, 0.96 * top))
@@ -71,7 +70,7 @@ def _points(blocks: Sequence[Block]) -> Iterator[tuple[int, int, dict[str, float
     for block, following in zip(blocks, [*blocks[1:], None], strict=True):
         means = {name: total / block.iterations for name, total in parts_of(block.sums).items()}
         yield block.start, block.step, means
-        length = block.sums.get(WHOLE, 0)
+        length = block.sums.get(ITERATION, 0)
         if not following or following.start - block.start > 2 * length:
             yield block.start + length, block.step, {}
 
@@ -98,7 +97,7 @@ def typical_iteration(marks: Marks) -> MarkedIteration:
     latest = [it for place, it in enumerate(marks.iterations) if it.index - place == offset]
     times: list[Counter[int]] = [Counter() for _ in latest]
     for its_times, iteration in zip(times, latest, strict=True):
-        for span in iteration.each_span():
+        for span in spans_of(iteration):
             its_times[span.column] += span.device_end - span.device_start
     usual = {column: median(it[column] for it in times) for column in set().union(*times)}
     distances = [sum(abs(it[column] - usual[column]) for column in usual) for it in times]
@@ -149,4 +148,4 @@ def _hover(bar: Pass) -> str:
 
 
 def _seconds(nanoseconds: float) -> float:
-    return nanoseconds * SECONDS_PER_NANOSECOND
+    return nanoseconds * SECONDS

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from html import escape
 from typing import Any, Final
 
-from lightning_cudatime.phases import BACKWARD, COMPUTE, FORWARD, NAMES, OPTIMIZER
+from lightning_cudatime.model.phases import COMPUTE, PHASES, TRAINING_STEP
 from lightning_cudatime.words import printable
 
 # Plotly's figures as plain data. Its own classes take seconds to check the long lists.
@@ -17,32 +17,21 @@ INK: Final = "#1f2937"
 ALERT: Final = "#b91c1c"
 REGION: Final = "#a7d8c9"
 
-# The parts that make up an iteration, in its order. Work is blue, and what holds it up is not.
-COLOURS: Final = {
-    "data_time": "#e69f00",
-    "transfer_time": "#d55e00",
-    "augment_time": "#f0e442",
-    "compute_time": "#2f8fc7",
-    "forward_time": "#56b4e9",
-    "backward_time": "#0072b2",
-    "optimizer_time": "#17456b",
-    "sync_time": "#cc79a7",
-    "other_time": "#8a929c",
-    "outside iterations": "#d1d5db",
-}
+# The parts that make up an iteration, in its order
+COLOURS: Final = {name: phase.colour for name, phase in PHASES.items() if phase.colour}
+COLOURS["outside iterations"] = "#d1d5db"
 
-_STEP_PARTS = {NAMES[FORWARD], NAMES[BACKWARD], NAMES[OPTIMIZER]}
 _LEAST_REST = 0.001  # Less is rounding, or too thin to see.
 
 
 def parts_of(times: Mapping[str, float]) -> dict[str, float]:
     """Those that add up to the iteration. An evaluation step has no parts of its own."""
     parts = {name: times[name] for name in COLOURS if name in times}
-    in_parts = sum(times.get(name, 0) for name in _STEP_PARTS)
-    if in_parts and NAMES[COMPUTE] in parts:
-        parts[NAMES[COMPUTE]] -= in_parts  # What a plain loop has in no block
-        if parts[NAMES[COMPUTE]] < _LEAST_REST * in_parts:
-            del parts[NAMES[COMPUTE]]
+    in_parts = sum(times.get(name, 0) for name in TRAINING_STEP)
+    if in_parts and COMPUTE in parts:
+        parts[COMPUTE] -= in_parts  # What a plain loop has in no block
+        if parts[COMPUTE] < _LEAST_REST * in_parts:
+            del parts[COMPUTE]
     return parts
 
 

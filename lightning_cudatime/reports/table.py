@@ -9,10 +9,10 @@ from rich.bar import Bar
 from rich.console import RenderableType
 from rich.table import Column, Table
 
-from lightning_cudatime.phases import REGION_PREFIX, WHOLE
+from lightning_cudatime.model.phases import ITERATION, REGION_PREFIX
+from lightning_cudatime.model.schema import Finding, HostCost, StageSummary, Summary
 from lightning_cudatime.reports import outline
 from lightning_cudatime.reports.terminal import WIDTH, Sheet
-from lightning_cudatime.summary import Finding, HostCost, StageSummary, Summary
 from lightning_cudatime.words import counted, duration
 
 _NAME_WIDTH, _FIGURES_WIDTH, _BAR_WIDTH = 38, 28, 14
@@ -65,7 +65,7 @@ class _SummarySheet(Sheet):
             self.add_lines([finding.message], indent=4)
 
     def _add_phases(self, summary: Summary, name: str, stage: StageSummary) -> None:
-        whole = stage.phases[WHOLE].mean
+        whole = stage.phases[ITERATION].mean
         table = self._add_table(f"{name}, {counted(stage.iterations, 'iteration')}", "mean", "p95")
         rows = {row.rank: row.stages[name] for row in summary.ranks if name in row.stages}
         for phase, depth in outline.SHOWN_PHASES.items():

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import IO, Any
 
+from lightning_cudatime.model.schema import MarkedIteration, Marks
 from lightning_cudatime.reports.passes import SIDES, Pass, Side, in_lanes, passes
 from lightning_cudatime.storage.rank_file import RankFile
-from lightning_cudatime.storage.records import MarkedIteration, Marks
 from lightning_cudatime.words import duration
 
 Event = dict[str, Any]
@@ -42,14 +42,14 @@ class _Process:
         self._id = rank.rank
 
     def events(self, kept: list[tuple[Marks, MarkedIteration]]) -> Iterator[Event]:
-        report = self._rank.totals.report
+        own = self._rank.snapshot
         for side in SIDES:
             track = next(self._track_ids)
-            is_stand_in = side == "device" and self._rank.totals.own.clock == "host"
+            is_stand_in = side == "device" and own.clock == "host"
             yield from self._describe("thread", track, side + " (host clock)" * is_stand_in, track)
             yield from self._side(side, track, kept)
-        name = f"rank {report.rank} ({report.host}, {report.device})"
-        yield from self._describe("process", 0, name, report.rank)
+        name = f"rank {own.rank} ({own.host}, {own.device})"
+        yield from self._describe("process", 0, name, own.rank)
 
     def _side(
         self, side: Side, track: int, kept: list[tuple[Marks, MarkedIteration]]

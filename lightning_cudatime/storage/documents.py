@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import json
 import re
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar
 
 import msgspec
 
-from lightning_cudatime.summary import FORMAT
+from lightning_cudatime.model.schema import FORMAT
 
 T = TypeVar("T")
 
@@ -56,18 +55,13 @@ def check_format(document: dict[str, Any]) -> None:
         )
 
 
-def convert(document: dict[str, Any], kind: type[T]) -> T:
+def convert(document: object, kind: type[T]) -> T:
     try:
-        return msgspec.convert(document, kind, str_keys=True, dec_hook=_counter)
+        return msgspec.convert(document, kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise ValueError(
             f"it is damaged, or was not written by lightning-cudatime ({error})"
         ) from error
-
-
-def _counter(kind: Any, value: object) -> Counter[Any]:
-    (key,) = get_args(kind)
-    return Counter(msgspec.convert(value, dict[key, int], str_keys=True))  # type: ignore[valid-type]
 
 
 def _number(kind: Callable[[str], float], text: str) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from io import BytesIO
 from posixpath import basename, dirname, join
 from typing import IO, Any
 
@@ -29,7 +30,7 @@ class File:
         if not location:  # As from an unset variable. It would mean the current folder.
             raise FileNotFoundError("the path of the run is empty")
         try:
-            file = cls(*url_to_fs(location))
+            file = cls(*url_to_fs(location, skip_instance_cache=True))  # Whose listings may be old
             exists = file.system.exists(file.path)
         except Exception as error:  # Each of fsspec's protocols has errors of its own.
             raise BadFileError(location, error) from error
@@ -63,9 +64,13 @@ class File:
         for path, _, files in self.system.walk(self.path):
             yield File(self.system, path), files
 
-    def open(self) -> IO[bytes]:
-        stream: IO[bytes] = self.system.open(self.path, "rb")
-        return stream
+    def open(self, most_mib: int) -> IO[bytes]:
+        """Raises ValueError if it is larger."""
+        self.system.invalidate_cache()  # A running job replaces its files.
+        if self.system.size(self.path) > most_mib << 20:
+            raise ValueError(f"it is past the limit of {most_mib} MiB")
+        # In one request, as an object store fails a read of a file that was replaced in between.
+        return BytesIO(self.system.cat_file(self.path))
 
     @contextmanager
     def blamed(self) -> Iterator[None]:

@@ -7,10 +7,10 @@ from dataclasses import fields
 from functools import cached_property
 from typing import Any
 
-from lightning_cudatime.phases import SECONDS_PER_NANOSECOND as SECONDS
+from lightning_cudatime.model.phases import SECONDS
+from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.storage.rank_file import RankFile
 from lightning_cudatime.storage.saved_run import open_run
-from lightning_cudatime.summary import Summary
 
 
 class SavedSummary(Summary):

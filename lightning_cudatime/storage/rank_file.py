@@ -8,13 +8,34 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import NamedTuple, TypeVar
 
-from lightning_cudatime.phases import NAMES
-from lightning_cudatime.storage import documents, names
-from lightning_cudatime.storage.files import File
-from lightning_cudatime.storage.framing import unframe
-from lightning_cudatime.storage.records import Blocks, Header, Marks, Record, Span, Totals
+from lightning_cudatime.model.phases import ITERATION, REGION_PREFIX
+from lightning_cudatime.model.schema import (
+    BINS,
+    RECORD_KINDS,
+    Blocks,
+    Header,
+    MarkedIteration,
+    Marks,
+    RankSnapshot,
+)
+from lightning_cudatime.storage import documents, names, records
+from lightning_cudatime.storage.files import BadFileError, File
 
-R = TypeVar("R", bound=Record)
+R = TypeVar("R")
+
+
+class Span(NamedTuple):
+    """One pass through a phase or a region, from the iteration's start on either clock."""
+
+    column: int
+    host_start: int
+    host_end: int
+    device_start: int
+    device_end: int
+
+
+def spans_of(iteration: MarkedIteration) -> list[Span]:
+    return list(map(Span, *[iter(iteration.spans)] * len(Span._fields)))
 
 
 class Block(NamedTuple):
@@ -32,25 +53,29 @@ class Block(NamedTuple):
 class RankFile:
     file: File
     header: Header
-    totals: Totals
+    snapshot: RankSnapshot
     is_torn: bool
 
     @classmethod
     def read(cls, file: File) -> RankFile | None:
-        """None if it was cut short before its first totals."""
+        """None if it was cut short before its first snapshot."""
         with file.blamed():
-            header, lines, is_torn = _scan(file, Totals.KIND)
+            header, lines, is_torn = _scan(file, RankSnapshot)
             if not (header and lines):
                 return None
-            totals = _decode(lines[-1], Totals)
-            own = totals.own
+            snapshot = records.decode(lines[-1], RankSnapshot)
+            wholes = (
+                it.device[ITERATION] for it in snapshot.totals.values() if ITERATION in it.device
+            )
             if file.name != names.rank_file(header.id, header.rank):
                 raise ValueError(f"it holds rank {header.rank} of the run {header.id}")
-            if not 0 <= header.rank == own.rank == totals.report.rank < own.world_size:
+            if not 0 <= header.rank == snapshot.rank < snapshot.world_size:
                 raise ValueError("it is damaged: its records disagree on their rank")
-            if not 0 <= header.began + own.wall < 1 << 63:
+            if not 0 <= header.began + snapshot.wall < 1 << 63:
                 raise ValueError("it is damaged: the time of its last save is no date")
-            return cls(file, header, totals, is_torn)
+            if not all(0 <= index < BINS for whole in wholes for index in whole.bins):
+                raise ValueError("it is damaged: a histogram has a bin that does not exist")
+            return cls(file, header, snapshot, is_torn)
 
     @property
     def rank(self) -> int:
@@ -58,20 +83,22 @@ class RankFile:
 
     @property
     def saved_at(self) -> datetime:
-        return datetime.fromtimestamp(
-            (self.header.began + self.totals.own.wall) / 1e9, timezone.utc
-        )
+        return datetime.fromtimestamp((self.header.began + self.snapshot.wall) / 1e9, timezone.utc)
 
     def blocks(self) -> dict[str, list[Block]]:
         stages: dict[str, list[Block]] = defaultdict(list)
         for record in self._records(Blocks):
+            columns = record.first, record.step, record.start, record.count, record.longest
+            if len({*map(len, columns), *map(len, record.sums.values())}) > 1:
+                raise BadFileError(self.file, "it is damaged: the blocks' columns differ in length")
+            if ITERATION not in record.sums or min(record.count, default=0) < 1:
+                raise BadFileError(self.file, "it is damaged: a block has no iterations")
             blocks = stages[record.stage]
             del blocks[bisect_left(blocks, record.first[0], key=lambda block: block.first) :]
             sums = [
                 {name: it for name, it in zip(record.sums, row, strict=True) if it is not None}
                 for row in zip(*record.sums.values(), strict=True)
             ]
-            columns = record.first, record.step, record.start, record.count, record.longest
             blocks += map(Block, *columns, sums)
         return dict(stages)
 
@@ -90,37 +117,33 @@ class RankFile:
 
     def _records(self, kind: type[R]) -> list[R]:
         with self.file.blamed():
-            return [_decode(line, kind) for line in _scan(self.file, kind.KIND)[1]]
+            return [records.decode(line, kind) for line in _scan(self.file, kind)[1]]
 
 
-def _scan(file: File, wanted: str) -> tuple[Header | None, list[bytes], bool]:
+def _scan(file: File, wanted: type) -> tuple[Header | None, list[bytes], bool]:
     """The header, the lines of one kind, and whether the last record is torn."""
     header, lines = None, []
-    with file.open() as stream:
+    with file.open(records.MOST_FILE_MIB) as stream:
         try:
-            for kind, line in unframe(stream):
+            for kind, line in records.lines(stream):
                 if header is None:
                     documents.check_format(document := documents.parse(line))
                     header = documents.convert(document, Header)
-                elif kind == wanted:
+                elif kind == RECORD_KINDS[wanted]:
                     lines.append(line)
         except EOFError:
             return header, lines, True
     return header, lines, False
 
 
-def _decode(line: bytes, kind: type[R]) -> R:
-    return documents.convert(documents.parse(line), kind)
-
-
 def _check_marks(marks: Marks) -> None:
-    columns, payers = set(range(len(marks.columns))), set(range(len(marks.payers)))
-    phases = {column for column in columns if marks.columns[column] in NAMES}
+    columns, callees = set(range(len(marks.columns))), set(range(len(marks.payers)))
+    phases = {it for it in columns if not marks.columns[it].startswith(REGION_PREFIX)}
     for iteration in marks.iterations:
         its_columns = set(iteration.spans[:: len(Span._fields)])
         if (
             len(iteration.spans) % len(Span._fields)
             or not (its_columns <= columns and its_columns & phases)
-            or not {payer for payer, _, _ in iteration.calls} <= payers
+            or not {callee for callee, _, _ in iteration.calls} <= callees
         ):
             raise ValueError(f"it is damaged: iteration {iteration.index} has unknown marks")

@@ -1,103 +1,94 @@
-"""What a rank's file holds. Times are in nanoseconds. These fields, and those of the classes that
-they name, are the stored format."""
+"""The records of a rank's file. Each is one line of JSON in a gzip member of its own.
+
+So each has a checksum, a file that was cut short is told from a damaged one, and `zcat` reads it.
+"""
 
 from __future__ import annotations
 
-from collections import Counter
+import gzip
+import re
+import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import IO, Any, TypeVar
 
-from lightning_cudatime._core import BINS
-from lightning_cudatime.phases import WHOLE, Stage
-from lightning_cudatime.statistics.rank_report import RankReport
-from lightning_cudatime.statistics.windows import TimedStall
-from lightning_cudatime.summarizing.summarize import OwnRun
+import msgspec
 
+from lightning_cudatime.model.schema import (
+    OWN_FIELDS,
+    RECORD_KINDS,
+    UNGROUPED_FIELDS,
+    RankSnapshot,
+)
+from lightning_cudatime.storage import documents
 
-@dataclass(frozen=True)
-class Header:
-    KIND: ClassVar[str] = "header"
+R = TypeVar("R")
 
-    format: int
-    id: str
-    rank: int
-    began: int  # Since 1970. All other times count from here.
+MOST_RECORD_MIB = 16
+MOST_FILE_MIB = 128  # Of all records together, unpacked
 
-
-@dataclass(frozen=True)
-class Totals:
-    """The rank's whole run so far. It replaces the earlier ones."""
-
-    KIND: ClassVar[str] = "totals"
-
-    own: OwnRun
-    report: RankReport
-    stalls: dict[str, list[TimedStall]]
-    phase: str | None  # That the host is in
-    since: int  # When an iteration last began or ended
-
-    def __post_init__(self) -> None:
-        for series in self.own.stages.values():
-            bins = series.device[WHOLE].bins if WHOLE in series.device else Counter()
-            if not all(0 <= index < BINS for index in bins):
-                raise ValueError("a histogram has a bin that does not exist")
+_GZIP = 16 + zlib.MAX_WBITS
+_CHUNK = 1 << 15
+_KIND = re.compile(rb'\{"kind":"(\w+)"')
 
 
-@dataclass(frozen=True)
-class Blocks:
-    """A stage's iterations over time, by column. They replace earlier blocks from `first[0]` on."""
-
-    KIND: ClassVar[str] = "blocks"
-
-    stage: Stage
-    first: list[int]
-    step: list[int]
-    start: list[int]
-    count: list[int]
-    longest: list[int]
-    sums: dict[str, list[int | None]]
-
-    def __post_init__(self) -> None:
-        columns = (self.first, self.step, self.start, self.count, self.longest)
-        if len({*map(len, columns), *map(len, self.sums.values())}) > 1:
-            raise ValueError("the columns differ in length")
-        if WHOLE not in self.sums or min(self.count, default=0) < 1:
-            raise ValueError("a block has no iterations")
+def encode(record: object) -> bytes:
+    fields = _grouped(record) if isinstance(record, RankSnapshot) else vars(record)
+    line = msgspec.json.encode({"kind": RECORD_KINDS[type(record)], **fields})
+    return gzip.compress(line + b"\n", compresslevel=1, mtime=0)
 
 
-class Span(NamedTuple):
-    """One pass through a phase or a region, from the iteration's start on either clock."""
-
-    column: int
-    host_start: int
-    host_end: int
-    device_start: int
-    device_end: int
+def decode(line: bytes, kind: type[R]) -> R:
+    document = documents.parse(line)
+    return documents.convert(_ungrouped(document) if kind is RankSnapshot else document, kind)
 
 
-@dataclass(frozen=True)
-class MarkedIteration:
-    index: int
-    step: int
-    start: int  # On the host
-    lead: int  # How much later the device started it
-    spans: list[int]  # The fields of one after another
-    calls: list[tuple[int, int, int]]  # A payer, a column and a length
-
-    def each_span(self) -> Iterator[Span]:
-        return map(Span, *[iter(self.spans)] * len(Span._fields))
+def _grouped(snapshot: RankSnapshot) -> dict[str, Any]:
+    report = dict(vars(snapshot))
+    own, ungrouped = (
+        {it: report.pop(it) for it in names} for names in (OWN_FIELDS, UNGROUPED_FIELDS)
+    )
+    own |= {"rank": snapshot.rank, "stages": report.pop("totals"), "is_ahead_of_others": False}
+    return {"own": own, "report": report | {"age": snapshot.wall}, **ungrouped}
 
 
-@dataclass(frozen=True)
-class Marks:
-    KIND: ClassVar[str] = "marks"
-
-    stage: Stage
-    columns: list[str]
-    payers: list[str]
-    kept: list[int]  # The indexes that still count, of this record and of earlier ones
-    iterations: list[MarkedIteration]
+def _ungrouped(record: dict[str, Any]) -> dict[str, Any]:
+    own, report = (
+        documents.convert(record.get(it, {}), dict[str, Any]) for it in ("own", "report")
+    )
+    return record | own | report | {"totals": own.get("stages", {})}
 
 
-Record = Header | Totals | Blocks | Marks
+def lines(file: IO[bytes]) -> Iterator[tuple[str, bytes]]:
+    """Each record's kind and line. Raises EOFError at a torn one, and ValueError at a bad one."""
+    unread, total = b"", 0
+    while unread := unread or file.read(_CHUNK):
+        if (
+            total
+            and unread[0] == 0
+            and not (unread + file.read(MOST_RECORD_MIB << 20)).strip(b"\0")
+        ):
+            raise EOFError  # After a power failure, a file can end in zeros.
+        line, unread = _inflate(unread, file)
+        if (total := total + len(line)) > MOST_FILE_MIB << 20:
+            raise ValueError(f"its records are past the limit of {MOST_FILE_MIB} MiB in all")
+        if not (kind := _KIND.match(line)):
+            raise ValueError("it was not written by lightning-cudatime: a record has no kind")
+        yield kind[1].decode(), line
+
+
+def _inflate(unread: bytes, file: IO[bytes]) -> tuple[bytes, bytes]:
+    """One member, and what was read beyond it."""
+    member, line, limit = zlib.decompressobj(_GZIP), bytearray(), MOST_RECORD_MIB << 20
+    while not member.eof:
+        if not (chunk := unread or file.read(_CHUNK)):
+            raise EOFError
+        unread = b""
+        try:
+            line += member.decompress(chunk, limit + 1 - len(line))
+        except zlib.error as error:
+            raise ValueError(
+                f"it is damaged, or was not written by lightning-cudatime ({error})"
+            ) from error
+        if len(line) > limit:
+            raise ValueError(f"a record is past the limit of {MOST_RECORD_MIB} MiB")
+    return bytes(line), member.unused_data

@@ -8,12 +8,9 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_cudatime.failures import warn
+from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.storage import names
-from lightning_cudatime.storage.summary_file import as_json
-from lightning_cudatime.summary import Summary
-
-# Tells our summaries from other programs' without parsing them, which is slow with many ranks.
-_OUR_FIELD = b'"sees_all_waits"'
+from lightning_cudatime.storage.summary_file import as_json, is_ours
 
 
 class RunFolder:
@@ -22,7 +19,8 @@ class RunFolder:
         # whose writes would join the transaction in which Lightning saves a checkpoint.
         self._files, self._root = url_to_fs(dirpath, skip_instance_cache=True)
         self._has_own_summary = False
-        self.summary_path = f"{dirpath.rstrip('/')}/{names.SUMMARY}"
+        self._summary_path = f"{dirpath.rstrip('/')}/{names.SUMMARY}"
+        self.written_summary: str | None = None  # Its path, once there is one
         # An object store cannot append or rename, but shows no file before it is whole.
         self.is_local = isinstance(self._files, LocalFileSystem)
 
@@ -32,20 +30,21 @@ class RunFolder:
             free = next(name for name in earlier if not self._files.exists(self._path(name)))
             # A copy, so that there is a summary.json at each moment, and also if the disk fills.
             self.replace(free, data := self._files.cat_file(self._path(names.SUMMARY)))
-            if _OUR_FIELD not in data:
+            if not is_ours(data):
                 warn(
-                    f"{self.summary_path} was not the timer's, and is now called {free}. Give "
+                    f"{self._summary_path} was not the timer's, and is now called {free}. Give "
                     "the timer a dirpath of its own."
                 )
         self._has_own_summary = True
         self.replace(names.SUMMARY, as_json(summary).encode())
+        self.written_summary = self._summary_path
 
     def replace(self, name: str, data: bytes) -> None:
         """A reader finds the old file or the new one, never a part."""
-        self._files.makedirs(self._root, exist_ok=True)
         if not self.is_local:
-            self._files.pipe_file(self._path(name), data)
+            self._upload(self._path(name), data)
             return
+        self._files.makedirs(self._root, exist_ok=True)
         temporary = Path(self._path(f"{name}.tmp"))
         try:
             self._files.pipe_file(str(temporary), data)
@@ -58,6 +57,15 @@ class RunFolder:
         with Path(self._path(name)).open("r+b") as file:
             file.seek(0, SEEK_END)
             file.write(data)
+
+    def _upload(self, path: str, data: bytes) -> None:
+        try:
+            self._files.pipe_file(path, data)
+        except FileNotFoundError:  # Some file systems need folders, but none may get a new bucket.
+            if not self._files.exists(bucket := self._root.partition("/")[0] or "/"):
+                raise FileNotFoundError(f"there is no bucket {bucket!r}") from None
+            self._files.makedirs(self._root, exist_ok=True)
+            self._files.pipe_file(path, data)
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}"

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.storage.files import BadFileError, File
 from lightning_cudatime.storage.rank_file import RankFile
-from lightning_cudatime.storage.rebuilding import is_outdated, rebuild
+from lightning_cudatime.storage.rebuilding import current_summary
 from lightning_cudatime.storage.search import Found, find_run
 from lightning_cudatime.storage.summary_file import checked
-from lightning_cudatime.summary import Summary
 from lightning_cudatime.words import duration, rank_list, rank_ranges
 
 # Shows the progress of a pass over the ranks' files.
@@ -36,7 +36,8 @@ class SavedRun:
                 moment = max(rank.saved_at for rank in self.ranks)
                 yield f"It was last saved at {moment:%Y-%m-%d %H:%M:%S} UTC."
         elif self.summary.status == "interrupted":
-            yield f"An exception or a signal ended the run after {after}."
+            cause = f": {self.summary.ended_by}" if self.summary.ended_by else ""
+            yield f"An exception or a signal ended the run after {after}{cause}."
 
     def remarks_on_files(self) -> Iterator[str]:
         present = [file.rank for file in self.ranks]
@@ -47,9 +48,7 @@ class SavedRun:
                 "its own node."
             )
         if self.summary.status == "finished":
-            short = [
-                it.rank for it in self.ranks if it.is_torn or it.totals.own.status == "running"
-            ]
+            short = [it.rank for it in self.ranks if it.is_torn or it.snapshot.status == "running"]
             if short:
                 yield f"The files of {rank_list(short)} end before the run did."
 
@@ -58,17 +57,14 @@ def open_run(location: str, track: Track = iter, method: str | None = None) -> S
     """Raises OSError, or BadFileError."""
     found = find_run(location, method)
     ranks = [rank for file in track(found.rank_files) if (rank := RankFile.read(file))]
-    return SavedRun(found.place, _current_summary(found, ranks), ranks, found.choices)
+    return SavedRun(found.place, _summary_of(found, ranks), ranks, found.choices)
 
 
-def _current_summary(found: Found, ranks: Sequence[RankFile]) -> Summary:
-    totals = [rank.totals for rank in ranks]
+def _summary_of(found: Found, ranks: Sequence[RankFile]) -> Summary:
     if not (found.summary or ranks):
         raise BadFileError(found.rank_files[0], "it is empty, or ends before its first figures")
     try:
-        if found.summary and not is_outdated(found.summary, totals):
-            return found.summary
-        return checked(rebuild(totals, found.summary))
+        return checked(current_summary(found.summary, [rank.snapshot for rank in ranks]))
     except (ArithmeticError, LookupError, ValueError) as error:
         cause = f"the figures in the ranks' files do not fit together ({error!r})"
         raise BadFileError(found.place, cause) from error

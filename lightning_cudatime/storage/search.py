@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.storage import names
 from lightning_cudatime.storage.files import BadFileError, File
-from lightning_cudatime.storage.summary_file import read_summary
-from lightning_cudatime.summary import Summary
+from lightning_cudatime.storage.summary_file import ForeignFileError, read_summary
 from lightning_cudatime.words import counted
 
 _MOST_OTHERS_NAMED = 3
@@ -29,12 +29,16 @@ def find_run(location: str, method: str | None = None) -> Found:
     path = File.at(location)
     if not path.is_folder():
         return _run_of(path)
-    files = path.names()
-    is_run_folder = any(name == names.SUMMARY or names.run_and_rank(name) for name in files)
-    skipped: list[BadFileError] = []
-    runs = dict(_runs_in([(path, files)] if is_run_folder else path.walk(), skipped))
-    if is_run_folder and names.SUMMARY in files and not skipped:  # Its ranks' files may be gone.
-        runs[read_summary(path / names.SUMMARY).id] = path / names.SUMMARY
+    files, skipped = path.names(), list[BadFileError]()
+    runs = dict(_runs_in([(path, files)], skipped))
+    if not (is_run_folder := bool(runs)):  # A summary.json here may be another program's.
+        below = ((folder, its) for folder, its in path.walk() if folder.path != path.path)
+        runs = dict(_runs_in(below, skipped))
+    elif names.SUMMARY in files:  # Its ranks' files may be gone.
+        try:
+            runs[read_summary(path / names.SUMMARY).id] = path / names.SUMMARY
+        except ForeignFileError as error:
+            skipped.append(error)
     if not runs:
         cause = f"there is no {names.SUMMARY} and no rank's file in it, or in a folder below it"
         raise skipped[0] if skipped else BadFileError(path, cause)
@@ -96,7 +100,8 @@ def _summary_of(run_id: str, folder: File, files: list[str]) -> tuple[File, Summ
 
 def _summaries_latest_first(folder: File, files: list[str]) -> Iterator[tuple[File, Summary]]:
     if names.SUMMARY in files:
-        yield folder / names.SUMMARY, read_summary(folder / names.SUMMARY)
+        with suppress(ForeignFileError):
+            yield folder / names.SUMMARY, read_summary(folder / names.SUMMARY)
     for name in names.earlier_summaries(files):
         with suppress(BadFileError):  # Whatever was called summary.json before a run came
             yield folder / name, read_summary(folder / name)

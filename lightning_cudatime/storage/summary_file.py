@@ -1,30 +1,43 @@
 """A summary as JSON, and back."""
 
 import json
-from os import SEEK_END
-from typing import get_args
 
-from lightning_cudatime.phases import WHOLE, Stage
+import msgspec
+
+from lightning_cudatime.model.phases import ITERATION
+from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.storage import documents
-from lightning_cudatime.storage.files import File
-from lightning_cudatime.summary import Summary
+from lightning_cudatime.storage.files import BadFileError, File
 
 MOST_SUMMARY_MIB = 256  # A rank takes about 5 kB.
-_MOST_RANKS_TO_INDENT = 64  # Nobody reads more by eye, and indenting is many times slower.
+_MOST_RANKS_TO_INDENT = 64  # Nobody reads more by eye.
+_MOST_BYTES_TO_PARSE_UNSEEN = 1 << 20  # Parsed JSON can take fifty times its size.
+
+
+class ForeignFileError(BadFileError):
+    """It is large, and certainly another program's."""
+
+
+def is_ours(data: bytes) -> bool:
+    """By one field's name, without parsing."""
+    return '"sees_all_waits"' in data.decode(json.detect_encoding(data), "replace")
 
 
 def as_json(summary: Summary) -> str:
-    indent = 1 if summary.world_size <= _MOST_RANKS_TO_INDENT else None
-    return json.dumps(summary, default=vars, indent=indent)
+    text = json.dumps(summary, default=vars)
+    # json's own indenting is written in Python, and is many times slower.
+    return (
+        msgspec.json.format(text, indent=1) if summary.world_size <= _MOST_RANKS_TO_INDENT else text
+    )
 
 
 def read_summary(file: File) -> Summary:
-    with file.blamed(), file.open() as stream:
-        if (size := stream.seek(0, SEEK_END)) > MOST_SUMMARY_MIB << 20:
-            raise ValueError(f"it is past the limit of {MOST_SUMMARY_MIB} MiB")
-        stream.seek(0)
-        document = documents.parse(stream.read(size))
-        documents.check_format(document)
+    with file.blamed():
+        data = file.open(MOST_SUMMARY_MIB).read()
+    if len(data) > _MOST_BYTES_TO_PARSE_UNSEEN and not is_ours(data):
+        raise ForeignFileError(file, "it was not written by lightning-cudatime")
+    with file.blamed():
+        documents.check_format(document := documents.parse(data))
         return checked(documents.convert(document, Summary))
 
 
@@ -35,10 +48,8 @@ def checked(summary: Summary) -> Summary:
     if summary.world_size < 1:
         raise ValueError(f"it is damaged: `world_size` is {summary.world_size}")
     for name, stage in summary.stages.items():
-        if name not in get_args(Stage):
-            raise ValueError(f"it is damaged: {name!r} is not a stage")
-        if stage.iterations and WHOLE not in stage.phases:
-            raise ValueError(f"it is damaged: the stage {name} has no {WHOLE}")
+        if stage.iterations and ITERATION not in stage.phases:
+            raise ValueError(f"it is damaged: the stage {name} has no {ITERATION}")
         rows = {row.rank: row.stages[name] for row in summary.ranks if name in row.stages}
         for cost in stage.host_costs:
             if not (row := rows.get(cost.rank)) or row.iterations + row.dropped < 1:

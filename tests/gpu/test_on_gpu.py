@@ -28,9 +28,9 @@ from kernels import (
     synchronize,
 )
 from lightning_cudatime import CudaIterationTimer, LoopTimer, load, region
-from lightning_cudatime.engine import saving
-from lightning_cudatime.marks import clocks
-from lightning_cudatime.phases import COMPUTE, DATA, ITERATION
+from lightning_cudatime.measure import clocks
+from lightning_cudatime.model.phases import COLUMNS, COMPUTE, DATA, ITERATION
+from lightning_cudatime.running import monitor
 from saved_runs import saved
 from torchrun import torchrun
 from two_ranks import as_its_own_host
@@ -179,7 +179,7 @@ def test_plain_loop():
 
 @needs_a_card
 def test_run_is_saved_while_the_host_waits_for_the_gpu(monkeypatch):
-    monkeypatch.setattr(saving, "_INTERVAL_SECONDS", 0.1)
+    monkeypatch.setattr(monitor, "TICK_SECONDS", 0.03)
     saves = set()
 
     def look(is_over):
@@ -222,17 +222,17 @@ def test_lead_is_the_queued_work():
     recorder = clocks.open_timebase(torch.device("cuda", 0)).recorder
     spin(1)
     synchronize()
-    recorder.begin(DATA)
-    recorder.mark(COMPUTE)
+    recorder.begin(COLUMNS[DATA])
+    recorder.mark(COLUMNS[COMPUTE])
     spin(50)
     recorder.count(("train", None))
     recorder.end()
     synchronize()
     recorder.poll()
-    legs = recorder.digest(("train", None), 0).usual.legs
+    phases = recorder.copy_series()[0].digest(0).usual.phases
     recorder.close()
-    assert legs[DATA].lead / 1e6 == about(0)
-    assert legs[COMPUTE].lead / 1e6 == about(50)
+    assert phases[COLUMNS[DATA]].lead / 1e6 == about(0)
+    assert phases[COLUMNS[COMPUTE]].lead / 1e6 == about(50)
 
 
 def findings_with_a_loader_of_30_ms(steps, *callbacks):
@@ -289,19 +289,19 @@ def test_batch_is_weighed_before_its_transfer(pinned):
 def test_marking_and_polling_inside_a_capture_leave_it_valid():
     recorder = clocks.open_timebase(torch.device("cuda", 0)).recorder
     graph, replays = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
-    recorder.begin(DATA)
+    recorder.begin(COLUMNS[DATA])
     with torch.cuda.graph(graph):
         replays += 1
-        recorder.mark(COMPUTE)
+        recorder.mark(COLUMNS[COMPUTE])
         recorder.poll()
     recorder.count(("train", None))
     recorder.end()
     graph.replay()
     assert replays.item() == 1
     recorder.poll()
-    epoch = recorder.take_periods()["train", None]
+    epoch = recorder.take_epoch("train")["train", None]
     recorder.close()
-    assert (epoch.dropped[ITERATION].count, epoch.device) == (1, {})
+    assert (epoch.dropped[COLUMNS[ITERATION]][0], epoch.device) == (1, {})
 
 
 @needs_a_card
@@ -316,7 +316,7 @@ def test_saving_inside_a_capture_leaves_it_valid(monkeypatch):
                 self.graph.replay()
             return super().training_step(batch, batch_idx)
 
-    monkeypatch.setattr(saving, "_INTERVAL_SECONDS", 0.02)
+    monkeypatch.setattr(monitor, "TICK_SECONDS", 0.007)
     model = Captures(20)
     saved("run", model, batches(9), **ON_DEVICE)
     assert model.replays.item() == 1

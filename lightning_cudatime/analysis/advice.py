@@ -1,0 +1,57 @@
+"""The words that several rules have in common."""
+
+from __future__ import annotations
+
+from typing import Final
+
+from lightning_cudatime.model.schema import Input, LoaderSettings, Summary
+from lightning_cudatime.words import listed
+
+SYNC_FINDER: Final = "torch.cuda.set_sync_debug_mode('warn')"
+FOR_A_FULL_QUEUE: Final = (
+    "Over 1,000 small kernels, as of an EMA, fill the launch queue and look the same: use foreach "
+    "operations for those."
+)
+_FOR_HOOK: Final[dict[str | None, str]] = {
+    "progress_bar": "Raise the bar's refresh_rate, or set Trainer(enable_progress_bar=False).",
+    "checkpoint": "Save less often. If the disk is slow, the AsyncCheckpointIO plugin hides it.",
+    "logger": "Log less often, with a higher Trainer(log_every_n_steps=...). The timer writes a "
+    "row of its own beside each of yours, unless it has on_step=False.",
+    "garbage_collection": "Call gc.freeze() once the model and the dataset are built.",
+}
+
+
+def by_framework(summary: Summary, *, trainer: str, loop: str) -> str:
+    """Advice names what the user has: a Trainer's arguments, or the code of a loop."""
+    return loop if summary.method == "loop" else trainer
+
+
+def for_hook(kind: str | None) -> str:
+    return _FOR_HOOK.get(kind, "Do that work less often, or hand it to a background thread.")
+
+
+def syncs_in_update(summary: Summary) -> str:
+    return by_framework(
+        summary,
+        trainer=".item() on a gradient norm, or in the optimizer's own code",
+        loop="a GradScaler, which bfloat16 does not need, and .item() on a gradient norm",
+    )
+
+
+def describe_loaders(input: Input) -> str:
+    described = dict.fromkeys(map(_as_call, input.loaders))
+    subject = "loader is" if len(described) == 1 else "loaders are"
+    return f"The {subject} {listed(described) if described else 'not known'}."
+
+
+def _as_call(loader: LoaderSettings) -> str:
+    (_, name), *settings = vars(loader).items()
+    arguments = ", ".join(f"{key}={value}" for key, value in settings if value is not None)
+    return f"{name}({arguments})" if arguments else name
+
+
+def work_after_the_fetch(input: Input) -> str | None:
+    """It is in data_time, but on the loop's own thread."""
+    parts = ["the work of on_before_batch_transfer"] * input.has_before_transfer_hook
+    parts += [f"any cast of floats for precision={input.cast_for!r}"] * bool(input.cast_for)
+    return listed(parts) if parts else None

@@ -1,0 +1,174 @@
+"""Says why a run is slow: it asks each rule, and shares the time out so that none counts twice."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import Literal
+
+from lightning_cudatime.analysis import causes, rules
+from lightning_cudatime.analysis.causes import Cause
+from lightning_cudatime.analysis.job import Job
+from lightning_cudatime.analysis.ranks import Rank
+from lightning_cudatime.analysis.rule import LARGE_SHARE, LEAST_SHARE, Rule
+from lightning_cudatime.analysis.rules import compute_bound, imbalance, launch_bound, throttled
+from lightning_cudatime.model.schema import Finding, Summary
+from lightning_cudatime.words import counted, duration
+
+# Fewer steady iterations cannot tell a habit from an accident.
+LEAST_ITERATIONS = 8
+# Two causes are two cures for the same time if mending one takes this part of it off the other.
+_SAME_TIME_PART = 0.5
+_TIE_DIGITS = 6  # Gains that agree to a microsecond are the same.
+
+for _module in iter_modules(rules.__path__):
+    import_module(f"{rules.__name__}.{_module.name}")
+RULES = {
+    rule.kind: rule
+    for rule in sorted((it() for it in Rule.__subclasses__()), key=lambda it: it.kind)
+}
+
+
+def diagnose(summary: Summary) -> tuple[list[Finding], list[str]]:
+    """The findings, of which the costliest comes first, and notes on them."""
+    if not summary.stages:
+        return [], []
+    main = next(iter(summary.stages))
+    rows = [row.stages[main] for row in summary.ranks if main in row.stages]
+    findings: list[Finding] = []
+    if any(row.iterations >= LEAST_ITERATIONS for row in rows):
+        findings += (it for rule in RULES.values() for it in rule.in_run(summary, main))
+
+    if jobs := _jobs(summary, main):
+        findings += _in_iterations(jobs)
+        if any(finding.kind == "evaluation_bound" for finding in findings):
+            parts = _in_iterations(_jobs(summary, "validation"))
+            findings += (
+                replace(it, cost=0.0, share=0.0, counted_in="evaluation_bound") for it in parts
+            )
+        if not findings and jobs[-1].is_complete:
+            findings = [compute_bound.finding(jobs[-1])]
+        notes = list(_notes(jobs[-1], findings))
+    else:
+        most = max((row.steady.iterations for row in rows if row.steady), default=0)
+        notes = [
+            f"Too few iterations for a diagnosis: {most} are steady, and it takes "
+            f"{LEAST_ITERATIONS}. The warm-up and each epoch's first do not count."
+        ]
+    return sorted(findings, key=lambda finding: -finding.share), notes
+
+
+def _ranks(summary: Summary, stage: str, window: Literal["steady", "recent"]) -> list[Rank]:
+    windows = ((row, getattr(row.stages.get(stage), window, None)) for row in summary.ranks)
+    on_nccl = summary.clock == "cuda" and "cuda:nccl" in (summary.backend or "")
+    return [
+        Rank(row, it, waits_in_kernels=on_nccl)
+        for row, it in windows
+        if it and it.iterations >= LEAST_ITERATIONS
+    ]
+
+
+def _jobs(summary: Summary, stage: str) -> list[Job]:
+    """All steady iterations, and the recent ones if they are slower, which the rest would hide."""
+    if not (steady := _ranks(summary, stage, "steady")):
+        return []
+    whole = Job(summary, stage, steady)
+    if ranks := _ranks(summary, stage, "recent"):
+        recent = Job(summary, stage, ranks, whole)
+        least = max(LEAST_SHARE * whole.iter_time, recent.usual.noise())
+        if recent.iter_time - whole.iter_time > least:
+            return [whole, recent]
+    return [whole]
+
+
+def _in_iterations(jobs: list[Job]) -> list[Finding]:
+    """A cause that is found in both jobs is told where it weighs more."""
+    heaviest: dict[tuple[object, ...], Finding] = {}
+    for job in jobs:
+        own = (finding for rule in RULES.values() for finding in rule.in_iterations(job))
+        for finding in [*own, *_replayed(job)]:
+            known = heaviest.setdefault(finding.subject, finding)
+            if finding.share > known.share:
+                heaviest[finding.subject] = replace(finding, cost=max(finding.cost, known.cost))
+    return list(heaviest.values())
+
+
+def _replayed(job: Job) -> Iterator[Finding]:
+    """Mends the costliest cause, then the next. Each costs what it wins after those before it."""
+
+    def matters(cause: Cause, cost: float) -> bool:
+        return cost >= RULES[cause.kind].least_cost(job, cause)
+
+    fixed, found = set(job.straggling), []
+    # What costs nothing until something else is mended is hidden, and no finding.
+    alone = {cause: job.worth(cause, fixed) for cause in job.causes()}
+    while True:
+        costs = {cause: min(most, job.worth(cause, fixed)) for cause, most in alone.items()}
+        costs = {cause: cost for cause, cost in costs.items() if matters(cause, cost)}
+        if not costs:
+            break
+        best = max(costs, key=lambda cause: round(costs[cause], _TIE_DIGITS))
+        yield (finding := _of_cause(job, best, costs[best], fixed))
+        found.append((finding.kind, costs[best]))
+        del alone[best]
+
+        for other in [cause for cause in costs if cause != best]:
+            on_top = job.worth(other, {*fixed, best})
+            if costs[other] - on_top >= _SAME_TIME_PART * costs[best] and not matters(
+                other, on_top
+            ):
+                yield _of_cause(job, other, costs[other], fixed, counted_in=finding.kind)
+                del alone[other]
+        fixed.add(best)
+    yield from launch_bound.in_what_is_left(job, fixed, found)
+
+
+def _of_cause(
+    job: Job, cause: Cause, cost: float, fixed: set[Cause], counted_in: str | None = None
+) -> Finding:
+    rule = RULES["imbalance" if imbalance.is_behind(job, cause, cost) else cause.kind]
+    after = job.period({*fixed, cause})
+    explanation = rule.explain(job, cause, cost, after)
+    cure = explanation.cure or cause
+    jointly = "with the other findings mended too", job.period({*fixed, cure})
+    if job.period(fixed) - after < cost - LEAST_SHARE * job.iter_time:
+        jointly = _host_limit(job, cause, fixed) or jointly
+    return job.finding(
+        rule.kind,
+        explanation,
+        0.0 if counted_in else cost,
+        rule.predict(job, cure, cost),
+        counted_in=counted_in,
+        jointly=jointly,
+    )
+
+
+def _host_limit(job: Job, mended: Cause, fixed: set[Cause]) -> tuple[str, float] | None:
+    """The host's longest work that a finding could remove, and the time without all such."""
+    removable = [*job.causes(), *[causes.LAUNCHES] * launch_bound.idles_in_step(job)]
+    if not (others := job.replay.of(*(cause for cause in removable if cause != mended))):
+        return None
+    limit = max(others, key=lambda segment: segment.host).name
+    return f"once {limit} is quicker too", job.period({*fixed, *removable})
+
+
+def _notes(job: Job, findings: list[Finding]) -> Iterator[str]:
+    if job.throttles and not any(finding.kind == "throttled" for finding in findings):
+        rank, throttle = max(job.throttles.items(), key=lambda item: item[1].loss)
+        yield (
+            f"The card of rank {rank.row.rank} {throttled.describe(throttle)} For now that costs "
+            "little."
+        )
+    if missing := job.summary.world_size - len(job.ranks):
+        yield f"The findings lack {counted(missing, 'rank')}, so why ranks wait cannot be told."
+    elif not job.is_complete:
+        yield "The ranks' figures are of different times, so why they wait cannot be told."
+    if recent := _ranks(job.summary, job.stage, "recent"):
+        seconds = max(rank.total for rank in recent)
+        if seconds < (1 - LARGE_SHARE) * job.slowest.total:
+            yield (
+                f"The latest iterations are faster, at {duration(seconds)}. The findings are of "
+                "the whole run, and may no longer hold."
+            )

@@ -1,0 +1,73 @@
+"""What is said when no other rule finds anything. Only a GPU that was seen busy is healthy."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lightning_cudatime.analysis.advice import SYNC_FINDER
+from lightning_cudatime.analysis.gpu_time import USUAL_GAPS
+from lightning_cudatime.analysis.leads import LEAST_LEAD
+from lightning_cudatime.analysis.rule import WAIT_SHARE, Explanation
+from lightning_cudatime.analysis.rules.launch_bound import why_unmeasured
+from lightning_cudatime.model.phases import COMPUTE, STEP
+from lightning_cudatime.model.schema import Finding
+from lightning_cudatime.words import duration
+
+if TYPE_CHECKING:
+    from lightning_cudatime.analysis.job import Job
+
+# Of an iteration. The rest is about what small costs that are no findings can add up to.
+_HEALTHY_BUSY_SHARE = 0.85
+
+
+def finding(job: Job) -> Finding:
+    step = job.slowest.time_in(STEP)
+    share = step / job.iter_time if step else 0.0
+    unclear = job.replay.unclear_phase() if job.on_gpu and step else None
+    waiting = job.slowest.waits / job.iter_time if step else 0.0
+    text = f"The step takes {share:.0%} of an iteration's {duration(job.iter_time)}"
+    if waiting >= WAIT_SHARE:
+        text += f", and waiting for other ranks {waiting:.0%}. That has several small causes, and"
+        text += " none is worth a change alone."
+    else:
+        text += ", and no other cost is large enough to be worth a change."
+    text += f" {_inside_the_step(job)}"
+    if not job.summary.sees_all_waits:
+        text += " The step includes waits for other ranks, so whether one is slow cannot be told."
+    elif _is_busy(job) and not (job.whole or job.throttles) and waiting < WAIT_SHARE:
+        text = f"The run is healthy. {text}"
+
+    workers, headroom = job.input.workers, None if unclear else job.replay.fetch_headroom()
+    limit = workers * job.slowest.total if workers else None
+    if limit:
+        text += f" With num_workers={workers}, the loader stays hidden until a batch takes a worker"
+        text += f" {duration(limit)}."
+    elif headroom is not None and headroom >= LEAST_LEAD:
+        text += f" Each fetch could take up to {duration(headroom)} longer before it shows."
+    elif headroom is not None:
+        text += " Nothing hides the loader, so any more time in it would show in full."
+    if unclear and not _is_busy(job):
+        text += (
+            f" The host gets no head start in {unclear}, so either it waits for the GPU there, "
+            f"which {SYNC_FINDER} would show, or the GPU waits for it, which larger batches would "
+            "cure."
+        )
+    evidence = {"step_time": step, "fetch_headroom": headroom, "most_batch_time": limit}
+    return job.finding("compute_bound", Explanation(COMPUTE, text, evidence), 0.0)
+
+
+def _is_busy(job: Job) -> bool:
+    """On the slowest rank. The others may rest while they wait for it."""
+    gpu, least = job.replay.evidence.gpu, _HEALTHY_BUSY_SHARE * job.iter_time
+    return gpu is not None and gpu.work - gpu.noise - gpu.in_stalls >= least
+
+
+def _inside_the_step(job: Job) -> str:
+    if not job.on_gpu:
+        return "How well the step uses the device is not seen on the host's clock."
+    if not (gpu := job.replay.evidence.gpu):
+        return f"Whether the GPU works or idles in the step was not seen, as {why_unmeasured(job)}."
+    busy, noise = min(gpu.work / job.iter_time, 1), gpu.noise / job.iter_time
+    doubt = f", give or take {noise:.0%}" * (noise >= USUAL_GAPS)
+    what = "works" if job.summary.sees_all_waits else "runs kernels, NCCL's included,"
+    return f"The GPU {what} for {busy:.0%} of the time{doubt}."

@@ -1,0 +1,35 @@
+"""Validation takes much of a fit."""
+
+from collections.abc import Iterator
+
+from lightning_cudatime.analysis import advice
+from lightning_cudatime.analysis.rule import LARGE_SHARE, Rule, share_of_run
+from lightning_cudatime.model.schema import Finding, Summary
+from lightning_cudatime.words import duration, how_often, listed
+
+
+class EvaluationBound(Rule):
+    def in_run(self, summary: Summary, main_stage: str) -> Iterator[Finding]:
+        if main_stage != "train" or not (stage := summary.stages.get("validation")):
+            return
+        # Start-up has findings of its own.
+        start_up = stage.loader_start.inside_iterations + stage.warm_up.excess
+        seconds = max(summary.run["validation"] - start_up, 0.0)
+        if (share := share_of_run(summary, seconds)) < LARGE_SHARE:
+            return
+
+        times = stage.loader_start.times
+        text = (
+            f"Validation ran {how_often(times)} and took {duration(seconds)}, {share:.0%} of the "
+            f"run, against {duration(summary.run['train'])} of training. "
+        )
+        if settings := [f"{name}={it!r}" for name, it in summary.validation_schedule.items()]:
+            text += f"The Trainer has {listed(settings)}. "
+        text += advice.by_framework(
+            summary,
+            trainer="Validate on less, with limit_val_batches, or less often, with "
+            "val_check_interval or check_val_every_n_epoch.",
+            loop="Validate on fewer batches, or less often.",
+        )
+        evidence = {"times": times, **summary.validation_schedule}
+        yield self.run_finding(summary, "validation", seconds, text, evidence)

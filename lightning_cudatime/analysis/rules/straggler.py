@@ -1,0 +1,191 @@
+"""One rank's own work is longer than the others'. Waiting is no work, so it is never blamed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from itertools import chain
+from math import inf
+from typing import TYPE_CHECKING, NamedTuple
+
+from lightning_cudatime.analysis import advice
+from lightning_cudatime.analysis.causes import Cause
+from lightning_cudatime.analysis.gpu_time import gpu_time
+from lightning_cudatime.analysis.ranks import USUAL_QUANTILE, Rank, usual_rank
+from lightning_cudatime.analysis.rule import LEAST_WAIT, WAIT_SHARE, Explanation, Rule
+from lightning_cudatime.analysis.rules import throttled
+from lightning_cudatime.model import phases
+from lightning_cudatime.model.phases import STEP, logged_name
+from lightning_cudatime.model.schema import Finding, Hook
+from lightning_cudatime.words import duration
+
+if TYPE_CHECKING:
+    from lightning_cudatime.analysis.job import Job
+
+# Only the slowest ranks can set the pace, so only so many stragglers and others are replayed.
+MOST_REPLAYED = 4
+# The others must have waited for this part of a rank's excess, or their rows are of another time.
+_WAITED_PART = 0.5
+# A hook, a throttled card or a lack of cores is taken for the reason if it is this part of it.
+_REASONS_PART = 0.5
+
+_CURES = {
+    phases.DATA: "Check that host's storage and free cores, and what its share of the data holds.",
+    phases.TRANSFER: "Check that device's PCIe link, and that the rank runs on the cores nearest "
+    "to it.",
+}
+_USUAL_CURE = (
+    "Check whether its batches are larger than the others', and whether its device is "
+    "throttled or shared. If it is the hardware, move the job off it."
+)
+
+
+class SlowRank(NamedTuple):
+    rank: Rank
+    excess: float
+    phase: str  # The one in which it differs most
+    idles: bool = False  # Its phases are as long as its peers', but its GPU stands idle in them.
+
+    @property
+    def cause(self) -> Cause:
+        return Cause("straggler", self.rank.row.rank)
+
+
+def find_stragglers(job: Job) -> list[SlowRank]:
+    """The slowest comes first. At least one rank is none."""
+    trains, sees_all_waits = job.stage == "train", job.summary.sees_all_waits
+    if len(job.ranks) == 1:
+        return []
+    if sees_all_waits:
+        found = _slower_in(phases.WORK, job, waited_for=trains)
+        if trains and not found:
+            # Ranks that work equally long may be slow between different waits. So may starved ones.
+            groups = (_slower_in(it, job, waited_for=True) for it in job.ranks[0].between_waits())
+            found = [it for it in chain(*groups) if it.rank.starved < _REASONS_PART * it.excess]
+    else:
+        # A hidden wait looks like work, so only what all ranks begin together can be compared.
+        found = _slower_in(phases.INPUT, job, waited_for=False)
+        for names in ([phases.BACKWARD], [phases.OPTIMIZER, phases.AFTER_STEP]) if trains else ():
+            found += _slower_in(names, job, waited_for=True)
+    worst = {it.rank: it for it in sorted(found, key=lambda it: it.excess)}
+    found = sorted(worst.values(), key=lambda it: -it.excess)[: len(job.ranks) - 1]
+    if trains and not sees_all_waits and job.is_in_step:
+        found = [_in_every_pass(job, it) for it in found] or _idlers(job)
+    return sorted(found, key=lambda it: -it.excess)
+
+
+def _slower_in(names: Collection[str], job: Job, *, waited_for: bool) -> list[SlowRank]:
+    usual = usual_rank(job.ranks, names)
+    usual_time, noise = usual.time_in(names), usual.noise(names)
+    waits = usual.waits + usual.stalled(phases.WAITS)
+    found = []
+    for rank in job.ranks:
+        excess = rank.time_in(names) - usual_time
+        least = max(WAIT_SHARE * rank.total, LEAST_WAIT, noise)
+        # NCCL's broadcast is no barrier: a rank early in its ring goes on, to wait out of sight.
+        unseen = 0.0 if job.summary.sees_all_waits else usual.total - (rank.total - excess)
+        most = max(waits, unseen) / _WAITED_PART if waited_for else inf
+        if least + rank.starved_beside(usual) < excess <= most:
+            _, phase = max((rank.time_in([name]) - usual.time_in([name]), name) for name in names)
+            found.append(SlowRank(rank, excess, phase))
+    return found
+
+
+def _in_every_pass(job: Job, slow: SlowRank) -> SlowRank:
+    """A throttled card is slow in forward too, although only its backward can be compared."""
+    throttle = job.throttles.get(slow.rank)
+    if not (throttle and throttle.has_peers and slow.phase in STEP):
+        return slow
+    seconds = slow.rank.time_in([slow.phase])
+    scale = slow.rank.time_in(STEP) / seconds
+    more = min(throttle.loss * seconds, slow.excess) * (scale - 1)
+    return slow._replace(excess=slow.excess + more)
+
+
+def _idlers(job: Job) -> list[SlowRank]:
+    """A GPU that waits for a peer is busy in NCCL, and one that waits for its own host is idle."""
+    times = {rank: gpu for rank in job.ranks if (gpu := gpu_time(rank, job.summary))}
+    if len(times) < job.summary.world_size:
+        return []
+    ascending = sorted(times.values(), key=lambda gpu: gpu.idle_in_step)
+    usual, found = ascending[int((len(times) - 1) * USUAL_QUANTILE)], []
+    for rank, gpu in times.items():
+        excess = gpu.idle_in_step - usual.idle_in_step
+        least = max(WAIT_SHARE * rank.total, LEAST_WAIT) + gpu.noise + usual.noise
+        if excess > least and gpu.starved:
+            phase = max(gpu.starved, key=gpu.starved.__getitem__)
+            found.append(SlowRank(rank, excess, phase, idles=True))
+    return found
+
+
+class Straggler(Rule):
+    def in_iterations(self, job: Job) -> Iterator[Finding]:
+        """The others wait for the slowest alone, so it bears the whole cost."""
+        for place, slow in enumerate(job.stragglers[:MOST_REPLAYED]):
+            predicted, together = job.period([slow.cause]), job.period(job.straggling)
+            yield job.finding(
+                self.kind,
+                _explain(job, slow),
+                0.0 if place else job.iter_time - together,
+                predicted,
+                counted_in=self.kind if place else None,
+                jointly=("with every slow rank mended", together),
+            )
+            if not place and (throttle := _throttle_behind(job, slow)) and throttle.has_peers:
+                card = throttled.explain_card(job, slow.rank)
+                yield job.finding("throttled", card, 0.0, predicted, counted_in=self.kind)
+
+
+def _explain(job: Job, slow: SlowRank) -> Explanation:
+    row, phase = slow.rank.row, logged_name(slow.phase)
+    parts = [name for name in phases.IN_ORDER if logged_name(name) == phase]
+    usual = usual_rank(job.ranks, parts)
+    seconds, usual_seconds = slow.rank.time_in(parts), usual.time_in(parts)
+    text = f"Rank {row.rank} ({row.host}, {row.device}) "
+    if slow.rank is job.slowest:
+        text += f"keeps the others waiting {duration(slow.excess)} an iteration"
+    else:
+        text += f"is slow too, by {duration(slow.excess)} an iteration"
+    if slow.idles:
+        text += f": its GPU stands idle in the step, most likely in {phase}, and theirs do not."
+        cure = "Look for Python work that only this rank does, and check its host's load."
+    else:
+        text += (
+            f": its {phase} is {duration(seconds)}, the faster ranks' {duration(usual_seconds)}."
+        )
+        cure = _CURES.get(slow.phase, _USUAL_CURE)
+    if hook := None if slow.idles else _hook_behind(slow, usual):
+        text += f" Its host spends {duration(hook.mean)} in {hook.name}."
+        cure = advice.for_hook(hook.kind)
+    if throttle := _throttle_behind(job, slow):
+        text += f" Its card {throttled.describe(throttle)}"
+        cure = throttle.cure
+    if slow.rank is job.slowest and len(job.stragglers) > 1:
+        text += f" In all, {len(job.stragglers):,} ranks are slow."
+    evidence = {
+        "host": row.host,
+        "device": row.device,
+        "name": hook.name if hook else None,
+        "excess": slow.excess,
+        "time": seconds,
+        "usual_time": usual_seconds,
+        "is_throttled": throttle is not None,
+    }
+    return Explanation(phase, f"{text} {cure}", evidence, row.rank)
+
+
+def _throttle_behind(job: Job, slow: SlowRank) -> throttled.Throttle | None:
+    """Only if it can account for the delay. A card that waits for its loader may be slow too."""
+    throttle = job.throttles.get(slow.rank)
+    own, usual = slow.rank.window.gpu, usual_rank(job.ranks, [slow.phase]).window.gpu
+    if not (throttle and slow.phase in STEP and own and own.clock and usual and usual.clock):
+        return None
+    lost = (1 - own.clock / usual.clock) * slow.rank.time_in(STEP)
+    return throttle if lost >= _REASONS_PART * slow.excess else None
+
+
+def _hook_behind(slow: SlowRank, usual: Rank) -> Hook | None:
+    usual_hooks = usual.phases[slow.phase].hooks if slow.phase in usual.phases else []
+    usual_means = {hook.name: hook.mean for hook in usual_hooks}
+    least = _REASONS_PART * (slow.rank.time_in([slow.phase]) - usual.time_in([slow.phase]))
+    hooks = slow.rank.phases[slow.phase].hooks
+    return next((it for it in hooks if it.mean - usual_means.get(it.name, 0) >= least), None)

@@ -1,0 +1,1 @@
+"""How the ranks' figures reach one another."""

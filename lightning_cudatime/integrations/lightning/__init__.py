@@ -1,0 +1,1 @@
+"""The adapter for a Lightning Trainer. Every private name of Lightning is in this folder."""

@@ -1,0 +1,95 @@
+"""One logger: the timer's rows go to it, and must neither break nor move the user's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from threading import get_ident
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from torch.compiler import is_dynamo_compiling
+
+from lightning_cudatime.failures import LOGGING, Domain, Failures
+from lightning_cudatime.integrations.patches import Patch
+
+if TYPE_CHECKING:
+    from pytorch_lightning.loggers import Logger
+
+# `save` can cost as much as a short step. Lightning saves too, with its rows and at the end.
+_SECONDS_BETWEEN_SAVES = 1.0
+
+
+class LoggerWriter(Patch):
+    """It writes the timer's own rows, and stands in for `log_metrics` to see Lightning's."""
+
+    def __init__(
+        self,
+        until: ExitStack,
+        logger: Logger,
+        failures: Failures,
+        epoch_keys: Collection[str],
+        place_row: Callable[[int, bool], int],
+        *,
+        carries_step_on: bool,
+    ) -> None:
+        """W&B `carries_step_on`: it puts a row without a step on the last that it was given.
+
+        `place_row` is given the step of each of Lightning's rows, and whether the row is there
+        only for the timer's keys. It gives the step for the row.
+        """
+        self.failures, self._epoch_keys, self._place_row = failures, epoch_keys, place_row
+        self.domain = Domain(f"writing to {type(logger).__name__}")
+        self.saves_for_timer = False
+        self._carries_step_on = carries_step_on
+        self._last_step: int | None = None
+        self._next_save = monotonic()
+        super().__init__(until, logger, "log_metrics")
+        _Save(until, logger, self)
+
+    def write(self, values: Mapping[str, float], step: int) -> None:
+        self._method(dict(values), step=step)
+        if self._carries_step_on and self._last_step not in (None, step):
+            self._method({}, step=self._last_step)
+        if monotonic() >= self._next_save:
+            self._next_save = monotonic() + _SECONDS_BETWEEN_SAVES
+            self._owner.save()
+
+    def call(self, *args: Any, **named: Any) -> Any:
+        """Lightning puts an epoch's figures into the user's row. If that fails, it goes without."""
+        if is_dynamo_compiling() or get_ident() != self._thread:
+            return self._method(*args, **named)
+        users = self.failures.run(LOGGING, self._see_row, args, named)
+        if users is None:
+            return self._method(*args, **named)
+        self.failures.run(self.domain, self._method, **named)
+        if self.domain in self.failures.off and not self.saves_for_timer:
+            self._method(**named | {"metrics": users})
+        return None
+
+    def _see_row(self, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, float] | None:
+        """The user's part of a row that has the timer's keys too. It may change the row's step."""
+        users, metrics = None, named.get("metrics")  # Lightning passes them by name.
+        self.saves_for_timer = False
+        if isinstance(metrics, Mapping) and named.get("step") is not None:
+            if any(key in self._epoch_keys for key in metrics):
+                users = {key: it for key, it in metrics.items() if key not in self._epoch_keys}
+                self.saves_for_timer = not users.keys() - {"epoch"}
+            named["step"] = self._place_row(named["step"], self.saves_for_timer)
+        if (step := args[1] if len(args) > 1 else named.get("step")) is not None:
+            self._last_step = step
+        return users
+
+
+class _Save(Patch):
+    """Lightning saves after each row. Without the timer, some rows and their saves would not be."""
+
+    def __init__(self, until: ExitStack, logger: Logger, writer: LoggerWriter) -> None:
+        self._writer = writer
+        super().__init__(until, logger, "save")
+
+    def call(self, *args: Any, **named: Any) -> Any:
+        if is_dynamo_compiling() or get_ident() != self._thread or not self._writer.saves_for_timer:
+            return self._method(*args, **named)
+        self._writer.saves_for_timer = False
+        return self._writer.failures.run(self._writer.domain, self._method, *args, **named)

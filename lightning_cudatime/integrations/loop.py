@@ -1,0 +1,230 @@
+"""The adapter for a loop of the user's own. It sees only fetches and `phase` blocks."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from threading import get_ident
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from lightning_cudatime.failures import THE_REST, TIMING, Domain, warn
+from lightning_cudatime.integrations import ddp
+from lightning_cudatime.measure.inputs import INPUTS
+from lightning_cudatime.measure.listener import Listener
+from lightning_cudatime.measure.marker import HAS_BATCH
+from lightning_cudatime.model import phases
+from lightning_cudatime.model.keys import epoch_values, for_loggers, key
+from lightning_cudatime.model.phases import BACKWARD, COMPUTE, FORWARD, OPTIMIZER, STAGES
+from lightning_cudatime.model.schema import Summary
+from lightning_cudatime.running.reporter import Ending
+from lightning_cudatime.running.run import Run
+
+LogFunction = Callable[[dict[str, float], int], object]
+
+_PASSES = frozenset({FORWARD, BACKWARD})
+
+
+@dataclass(eq=False)
+class Pass:
+    """One pass over a wrapped loader."""
+
+    stage: str
+    iterator: Iterator[Any]
+    is_new: bool = True
+
+
+class LoopAdapter:
+    """An iteration runs from a fetch to the next, or until another loop or the epoch's end."""
+
+    def __init__(
+        self, run: Run, model: nn.Module, log_fn: LogFunction | None, row_interval: int
+    ) -> None:
+        self.run, self.failures = run, run.failures
+        self._session, self._marker = run.session, run.session.marker
+        self._model, self._log_fn = model, log_fn
+        self._marker.row_interval = row_interval if log_fn and run.group.rank == 0 else 0
+        self._owner: tuple[int, int] | None = os.getpid(), get_ident()
+        self._ddp: DistributedDataParallel | None = None
+        self._hider_of_waits: str | None = None
+        self._fetched: list[Pass] = []  # In the open iteration, which is the first one's
+        self._postponed: Pass | None = None  # Whose step is still to come, after another loop
+        self._has_failed = False
+        self._marked: dict[str, set[str]] = defaultdict(set)  # The parts of each stage's steps
+        self._fetches: Counter[str] = Counter()
+        self._warnings: set[str] = set()
+
+    def attach(self) -> None:
+        if self.run.group.size == 1:
+            return
+        if len(wrappers := ddp.ddp_wrappers(self._model)) != 1:
+            self._hider_of_waits = "a model that is not one DistributedDataParallel"
+            return
+        self._ddp = wrappers[0]
+        self._hider_of_waits = "SyncBatchNorm" if ddp.has_sync_batchnorm(self._model) else None
+        ddp.mark_buffer_broadcast(self._session.cleanup, self._ddp, self._session)
+
+    def start_loader(self, stage: str) -> Listener | None:
+        """Gives what the call of `iter` is to be inside of, or None if it is not timed."""
+        if not self._is_the_loops_fetch():
+            return None
+        self._end_iteration()
+        return self._session.listener(callee=("loader_start", stage))
+
+    def start_pass(self, stage: str, loader: object, iterator: Iterator[Any]) -> Pass:
+        if stage == "train":
+            self._marker.follow(self._ddp)
+        self._session.describe_loaders(stage, [getattr(loader, "iterable", loader)])  # As in tqdm
+        return Pass(stage, iterator)
+
+    def start_fetch(self, of: Pass) -> bool:
+        """Says whether it is timed."""
+        if not self._is_the_loops_fetch():
+            return False
+        fetched, marker = self._fetched, self._marker
+        if of in fetched:
+            self._count()
+            fetched.clear()
+        elif fetched and fetched[0].stage == of.stage and marker.position == HAS_BATCH:
+            marker.enter(phases.DATA)  # It is zipped with the loader that has just been read.
+            return True
+        else:
+            self._end_iteration()
+            marker.start_loop(of.stage)
+        if self._postponed is of:
+            self._postponed = None
+        if of.is_new:
+            marker.start_loader()
+        marker.start_fetch()
+        self._has_failed = False
+        return True
+
+    def stop_fetch(self, of: Pass, batch: Any) -> None:
+        session, of.is_new = self._session, False
+        self._fetched.append(of)
+        if len(self._fetched) > 1:
+            self._marker.leave()
+            return
+        # Unless the model's passes have blocks, they are in what has none.
+        self._marker.start_batch(
+            phases.BEFORE_STEP if self._marked[of.stage] & _PASSES else COMPUTE
+        )
+        self._fetches[of.stage] += 1
+        session.work.count((of.stage, None), batch)
+        self.failures.run(INPUTS, session.inputs[of.stage].see, batch, lambda: [of.iterator])
+        if session.recorder.age() >= session.next_poll:
+            self._write_rows()
+
+    def abandon_fetch(self) -> None:
+        self._fetched.clear()
+        self._marker.end_iteration()
+
+    def stop_pass(self, of: Pass) -> None:
+        """After a `break` or an exception. If the iterator is kept, it comes much later."""
+        if self._is_on_the_loops_thread():
+            if self._fetched[:1] == [of]:
+                self._end_iteration()
+            if self._postponed is of:
+                self._postponed = None
+
+    def enter_block(self, phase: str) -> None:
+        if not self._is_on_the_loops_thread():
+            return
+        marker = self._marker
+        if self._postponed and not self._fetched and self._session.recorder.phase() is None:
+            marker.start_loop(self._postponed.stage)
+            marker.start_batch()
+            self._fetched, self._postponed, self._has_failed = [self._postponed], None, False
+        stage = self._fetched[0].stage if self._fetched else None
+        if phase in (BACKWARD, OPTIMIZER) and (not stage or (stage != "train" and self._postponed)):
+            self._warn_once(
+                "a training step ran outside the iterations of a wrapped loader, and is not timed. "
+                "Wrap what the loop takes each batch from, as in timer.wrap(cycle(loader))."
+            )
+        if stage and phase in phases.STEP:
+            marked = self._marked[stage]
+            is_in_no_block = self._session.recorder.phase() == phases.COLUMNS[COMPUTE]
+            if phase in _PASSES and not marked & _PASSES and is_in_no_block:
+                marker.relabel(phases.BEFORE_STEP)
+            marked.add(phase)
+            marker.enter(phase, then=phases.AFTER_STEP if marked & _PASSES else COMPUTE)
+        elif stage:
+            marker.enter(phase)
+
+    def leave_block(self, has_failed: bool) -> None:
+        if self._fetched and self._is_on_the_loops_thread():
+            self._has_failed = has_failed
+            self._marker.leave()
+
+    def finish_epoch(self, *, is_last: bool = False) -> dict[str, float]:
+        self.failures.run(TIMING, self._settle)
+        is_the_rank = self._owner is not None and self._owner[0] == os.getpid()
+        epoch = self.run.finish_epoch(STAGES, reduces=is_the_rank and self.run.group.has_peers)
+        if not is_last:
+            self.failures.run(THE_REST, self.run.reporter.finish_epoch)
+        reductions = self.run.options.reductions
+        parts = (epoch_values(series, totals, reductions, "") for series, totals in epoch.items())
+        return {name: value for part in parts for name, value in part.items()}
+
+    def close(self, error: BaseException | None) -> Summary | None:
+        if not self._owner or os.getpid() != self._owner[0]:  # A forked child's exit ends no run.
+            return None
+        self.failures.run(TIMING, self._end_iteration)
+        self.failures.run(TIMING, self._write_rows)
+        self._owner = None
+        return self.run.close(Ending.of(error))
+
+    def _settle(self) -> None:
+        self._end_iteration()
+        self._session.wait_for_device()
+        for stage in STAGES:
+            self._marker.end_rows(stage)
+        self._write_rows()
+
+    def _write_rows(self) -> None:
+        for series, step, means in self._session.poll():
+            row = {for_loggers(key(series, f"{name}_step")): mean for name, mean in means.items()}
+            if self._log_fn:
+                self.failures.run(Domain("log_fn"), self._log_fn, row, step)
+
+    def _end_iteration(self) -> None:
+        """If its step is still to come, that will be the iteration."""
+        if not self._fetched:
+            return
+        of = self._fetched[0]
+        may_have_blocks = self._marked[of.stage] or self._fetches[of.stage] == 1
+        if may_have_blocks and self._marker.position == HAS_BATCH:
+            self._postponed = of
+        elif not self._has_failed:
+            self._count()
+        self.abandon_fetch()
+
+    def _count(self) -> None:
+        stage = self._fetched[0].stage
+        self._marker.finish_batch()
+        self._marker.number_batch((stage, None))
+        if self.run.group.size > 1 and stage == "train":
+            unmarked = (
+                None if BACKWARD in self._marked[stage] else 'a step without phase("backward")'
+            )
+            self._session.hider_of_waits = self._hider_of_waits or unmarked
+
+    def _is_on_the_loops_thread(self) -> bool:
+        return (os.getpid(), get_ident()) == self._owner
+
+    def _is_the_loops_fetch(self) -> bool:
+        if not (is_here := self._is_on_the_loops_thread()) and self._owner:
+            self._warn_once(
+                "a wrapped loader is being read by another thread or process than the one that "
+                "made the LoopTimer, and is not timed there. Wrap what the loop itself reads."
+            )
+        return is_here
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            warn(message)

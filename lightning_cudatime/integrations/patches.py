@@ -1,0 +1,104 @@
+"""Wraps one method of one object, and leaves nothing behind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from threading import get_ident
+from typing import Any
+
+from torch.compiler import is_dynamo_compiling
+
+from lightning_cudatime.measure.listener import Listener
+
+
+class Patch:
+    """Shadows a method with `call` until `until` is closed. Patches come off in any order.
+
+    `call` must only pass the call on in three cases: torch.compile is tracing it, it is on another
+    thread, whose work takes no time from the loop, or the patch is a copy or has been removed.
+    """
+
+    _thread: int | None = None
+
+    def __init__(self, until: ExitStack, owner: object, name: str) -> None:
+        self._owner: Any = owner
+        self._name = name
+        self._method: Callable[..., Any] = getattr(owner, name)
+        self._shadowed: Callable[..., Any] | None = None
+        # Not by `vars(owner)`, after which Python 3.11 is slower at each of the owner's attributes.
+        with suppress(AttributeError):
+            delattr(owner, name)
+            self._shadowed = self._method
+        self._thread = get_ident()
+        setattr(owner, name, self.call)
+        until.callback(self._remove)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+    def _remove(self) -> None:
+        """Under a later wrapper, it falls silent, and comes off when a patch above it does."""
+        self._thread = None
+        while True:
+            top = getattr(getattr(self._owner, self._name), "__self__", None)
+            if not isinstance(top, Patch) or top._thread:
+                return
+            delattr(self._owner, self._name)
+            if top._shadowed is not None:
+                setattr(self._owner, self._name, top._shadowed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Not the method: pickle would look it up by `__name__`, which a decorator may have changed.
+        return {"_owner": self._owner, "_name": self._name, "_shadowed": self._shadowed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._method = self._shadowed or getattr(type(self._owner), self._name).__get__(self._owner)
+
+
+class CallPatch(Patch):
+    """Puts each call of the method into a listener's `with`."""
+
+    def __init__(self, until: ExitStack, owner: object, name: str, listener: Listener) -> None:
+        self._listener = listener
+        super().__init__(until, owner, name)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or get_ident() != self._thread:
+            return self._method(*args, **kwargs)
+        with self._listener:
+            return self._method(*args, **kwargs)
+
+
+class ArgumentPatch(Patch):
+    """Shows each call's first argument to a function, which must not raise."""
+
+    def __init__(
+        self, until: ExitStack, owner: object, name: str, see: Callable[[Any], object]
+    ) -> None:
+        self._see = see
+        super().__init__(until, owner, name)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and get_ident() == self._thread and args:
+            self._see(args[0])
+        return self._method(*args, **kwargs)
+
+
+class ErrorPatch(Patch):
+    """Shows a function what the method raises."""
+
+    def __init__(
+        self, until: ExitStack, owner: object, name: str, see: Callable[[Any], object]
+    ) -> None:
+        self._see = see
+        super().__init__(until, owner, name)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._method(*args, **kwargs)
+        except BaseException as error:
+            if self._thread:
+                self._see(error)
+            raise

@@ -1,1 +1,0 @@
-"""What one rank measures while its loop runs."""

@@ -1,0 +1,1 @@
+"""What one rank measures. It knows no framework, no other rank and no file."""

@@ -1,0 +1,109 @@
+"""Notes how a stage's loaders are set, whether their workers keep up, and what a batch weighs."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from torch import Tensor, strided
+
+from lightning_cudatime.failures import Domain
+from lightning_cudatime.measure import torch_internals
+from lightning_cudatime.model.schema import Input, LoaderSettings
+
+# After the first few, one batch in so many is weighed. A prime, so as not to follow a cycle.
+_FIRST_BATCHES, _BATCH_INTERVAL = 8, 61
+_RECENT_FETCHES = 64
+_MOST_DEPTH = 8  # A batch may hold itself.
+
+INPUTS = Domain("describing the loaders and their batches")
+
+# The shares of the fetches after which each worker had a batch ready, and one not yet pinned
+Shares = tuple[float | None, float | None]
+
+
+class Inputs:
+    """Of one stage."""
+
+    def __init__(self, *, can_pin: bool) -> None:
+        self._can_pin = can_pin  # Asking a tensor could start CUDA in a job that does not use it.
+        self._loaders: list[LoaderSettings] = []
+        self.has_hook = False
+        self.cast_for: str | None = None
+        self._batches = self._weighed = self._bytes = self._pinned_bytes = 0
+        self._has_workers = False
+        self._fetches: Counter[torch_internals.Prefetched] = Counter()
+        self._recent_fetches: deque[torch_internals.Prefetched] = deque(maxlen=_RECENT_FETCHES)
+
+    def start_loop(self, loaders: Iterable[object]) -> None:
+        self._loaders = list(map(_settings, loaders))
+        self._has_workers = any(loader.num_workers for loader in self._loaders)
+
+    def see(self, batch: Any, iterators: Callable[[], Iterable[Any]]) -> None:
+        """The batch must still be in the host's memory."""
+        self._batches += 1
+        if self._batches <= _FIRST_BATCHES or self._batches % _BATCH_INTERVAL == 0:
+            self._weigh(batch)
+        if self._has_workers and (prefetched := torch_internals.prefetched(iterators())):
+            self._fetches[prefetched] += 1
+            self._recent_fetches.append(prefetched)
+
+    def prefetch_shares(self) -> tuple[Shares, Shares]:
+        """Of all fetches, and of the recent ones."""
+        return _shares(dict(self._fetches)), _shares(Counter(list(self._recent_fetches)))
+
+    def _weigh(self, batch: Any) -> None:
+        self._weighed += 1
+        for tensor in _host_tensors(batch, _MOST_DEPTH):
+            self._bytes += tensor.nbytes
+            if self._can_pin and tensor.is_pinned():
+                self._pinned_bytes += tensor.nbytes
+
+    def input(self) -> Input:
+        return Input(
+            loaders=self._loaders,
+            has_before_transfer_hook=self.has_hook,
+            batch_bytes=self._bytes // self._weighed if self._bytes else None,
+            pinned=2 * self._pinned_bytes > self._bytes if self._bytes else None,
+            cast_for=self.cast_for,
+        )
+
+
+def _shares(counts: Mapping[torch_internals.Prefetched, int]) -> Shares:
+    if not (fetches := sum(counts.values())):
+        return None, None
+    return (
+        sum(count for fetch, count in counts.items() if fetch.is_ready) / fetches,
+        sum(count for fetch, count in counts.items() if fetch.awaits_pinning) / fetches,
+    )
+
+
+def _settings(loader: object) -> LoaderSettings:
+    """By name, since other libraries' loaders copy DataLoader's attributes and not its class."""
+
+    def setting(name: str) -> Any:
+        value = getattr(loader, name, None)
+        kind = bool if name in ("pin_memory", "persistent_workers") else int
+        return kind(value) if isinstance(value, int) else None
+
+    _, *names = (field.name for field in fields(LoaderSettings))
+    return LoaderSettings(type(loader).__name__, *map(setting, names))
+
+
+def _host_tensors(part: Any, depth: int) -> Iterator[Tensor]:
+    if isinstance(part, Tensor):
+        if part.is_cpu and part.layout == strided:
+            yield part
+    elif depth:
+        for inner in _parts_of(part):
+            yield from _host_tensors(inner, depth - 1)
+
+
+def _parts_of(container: Any) -> Iterable[Any]:
+    if isinstance(container, Mapping):
+        return container.values()
+    if is_dataclass(container):
+        return (getattr(container, field.name, None) for field in fields(container))
+    return container if isinstance(container, list | tuple) else ()

@@ -1,0 +1,193 @@
+"""All that measures one rank's run, whichever framework drives it."""
+
+from __future__ import annotations
+
+import gc
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property, partial
+from time import sleep
+from typing import Any, NamedTuple
+
+import torch
+
+from lightning_cudatime import _core
+from lightning_cudatime.failures import Domain, Failures, warn
+from lightning_cudatime.measure.clocks import Timebase
+from lightning_cudatime.measure.cores import CoreWait
+from lightning_cudatime.measure.gpu import GpuGauge
+from lightning_cudatime.measure.inputs import INPUTS, Inputs
+from lightning_cudatime.measure.listener import Event, Listener
+from lightning_cudatime.measure.marker import Marker
+from lightning_cudatime.measure.regions import Regions
+from lightning_cudatime.measure.steady import warm_up_of
+from lightning_cudatime.measure.work import WorkCounter
+from lightning_cudatime.model.phases import SECONDS, SeriesKey, is_logged
+from lightning_cudatime.model.schema import UNKNOWN_STEP, Statistic, Totals
+from lightning_cudatime.model.statistics import share_as_statistic
+from lightning_cudatime.options import Options
+
+_DRAIN_INTERVAL_SECONDS = 2e-4
+# Iterations that are shorter than this share one poll of the device, which costs less apiece.
+_POLL_INTERVAL_NANOSECONDS = 50_000_000
+
+Callee = tuple[str, str]  # The kind and the name of something whose calls take the host's time
+# At an epoch's end. It is no cost of its own: the device is still at work on the iterations.
+DEVICE_WAIT: Callee = ("wait", "the device")
+
+
+class Identity(NamedTuple):
+    id: str
+    method: str
+    rank: int
+    world_size: int
+    device: torch.device
+    backend: str | None = None
+
+
+class Row(NamedTuple):
+    """The means of the iterations since the row before, in seconds by phase and region."""
+
+    series: SeriesKey
+    step: int
+    means: dict[str, float]
+
+
+class Session:
+    """It makes no collective and writes no file, so it may fail on one rank alone."""
+
+    def __init__(
+        self,
+        identity: Identity,
+        timebase: Timebase,
+        options: Options,
+        model: object,
+        failures: Failures,
+        steps: Counter[SeriesKey] | None = None,
+    ) -> None:
+        self.identity, self.failures = identity, failures
+        self.recorder, self.is_cuda = timebase.recorder, timebase.cuda_clock is not None
+        self.marker = Marker(self.recorder, failures, Counter() if steps is None else steps)
+        self.regions = Regions(self.recorder, failures)
+        self.work = WorkCounter(options, model, failures)
+        self.gpu = GpuGauge(*timebase)
+        can_pin = self.is_cuda or identity.device.type == "cuda"
+        self.inputs: dict[str, Inputs] = defaultdict(partial(Inputs, can_pin=can_pin))
+        self.core_wait: CoreWait | None = None
+        self.callees: dict[Callee, int] = {}  # The numbers that the core knows them by
+        self.cleanup = ExitStack()  # All that must come off when the run ends
+        self.next_poll = 0  # The recorder's age from which the loop should poll again
+
+        # What only an adapter can tell
+        self.hider_of_waits: str | None = None
+        self.validation_schedule: dict[str, int | float | str | None] = {}
+        self.step_settings = UNKNOWN_STEP
+        self.find_peak_flops: Callable[[], float | None] = lambda: None
+
+    def start(self) -> None:
+        self.cleanup.enter_context(self.regions.running())
+        self.cleanup.callback(self.marker.follow, None)
+        self.cleanup.enter_context(self._hearing_collections())
+        self.poll()
+
+    def listener(
+        self,
+        on_start: Event | None = None,
+        on_stop: Event | None = None,
+        callee: Callee | None = None,
+        name: str = "",
+    ) -> Listener:
+        number = self.callees.setdefault(callee, len(self.callees)) if callee else None
+        return Listener(self.recorder, self.failures, on_start, on_stop, number, name)
+
+    def describe_loaders(self, stage: str, loaders: Iterable[Any]) -> Inputs:
+        """Call it when a loop over them starts."""
+        self.next_poll = 0
+        self.core_wait = self.core_wait or CoreWait()
+        self.failures.run(INPUTS, self.inputs[stage].start_loop, loaders)
+        return self.inputs[stage]
+
+    def poll(self) -> list[Row]:
+        """Takes in the marks that the device has passed, and gives the rows that are complete."""
+        self.next_poll = self.recorder.age() + _POLL_INTERVAL_NANOSECONDS
+        try:
+            rows = self.recorder.poll()
+        except _core.ClockError as error:
+            self.failures.note("timing the GPU", str(error))
+            warn(
+                f"the GPU cannot be timed on rank {self.identity.rank}: {error}. Training goes on, "
+                "and this rank's further iterations count as dropped. Where no GPU time is left to "
+                "give them, monitors get host times; loggers never do."
+            )
+            rows = self.recorder.poll()
+        return list(map(self._means_of, rows))
+
+    def wait_for_device(self) -> None:
+        """Until it has passed the last mark."""
+        self.recorder.read_finished_marks()
+        while self.recorder.pending():
+            with self.listener(callee=DEVICE_WAIT):
+                sleep(_DRAIN_INTERVAL_SECONDS)  # Unlike a wait in the driver, this heeds Ctrl-C.
+            self.recorder.read_finished_marks()
+        self.work.read_from_device()
+
+    def take_epoch(self, stages: Iterable[str]) -> dict[SeriesKey, Totals]:
+        """The iterations of those stages since they were last taken."""
+        self.recorder.read_finished_marks()
+        parts = (part for stage in stages for part in self.recorder.take_epoch(stage).items())
+        epoch = {key: self.named_totals(totals) for key, totals in parts}
+        for series in self.recorder.copy_series() if self.is_cuda else ():
+            if series.key in epoch:
+                share, _ = self.gpu.busy_share(self.gpu.take_epoch(series.key, warm_up_of(series)))
+                epoch[series.key].gauges["gpu_busy"] = share_as_statistic(share)
+        return epoch
+
+    def named_totals(self, totals: _core.Totals) -> Totals:
+        names, parts = self.regions.column_names, (totals.device, totals.host, totals.dropped)
+        return Totals(*({names[i]: Statistic(*it) for i, it in part.items()} for part in parts))
+
+    @cached_property
+    def peak_flops(self) -> int | None:
+        peak = self.failures.run(Domain("MFU"), self.find_peak_flops)
+        return round(peak) if peak else None
+
+    @cached_property
+    def device_name(self) -> str:
+        device = self.identity.device
+        return (
+            f"{device} {torch.cuda.get_device_name(device)}"
+            if device.type == "cuda"
+            else str(device)
+        )
+
+    def close(self) -> None:
+        """Waits for nothing. Iterations that the device has not finished count as dropped."""
+        try:
+            self.cleanup.close()
+        finally:
+            self.recorder.read_finished_marks()
+            self.recorder.close()
+        self.poll()  # Which tells of a failure in closing
+
+    @contextmanager
+    def _hearing_collections(self) -> Iterator[None]:
+        """On any thread, since a collection holds the GIL and so stops the loop too."""
+        collection = self.listener(callee=("garbage_collection", "garbage collection"))
+        process = os.getpid()
+
+        def hear_collector(event: str, _details: object) -> None:
+            if os.getpid() == process:  # In a forked worker they would pile up unread.
+                collection.__enter__() if event == "start" else collection.__exit__()
+
+        gc.callbacks.append(hear_collector)
+        try:
+            yield
+        finally:
+            gc.callbacks[:] = [it for it in gc.callbacks if it is not hear_collector]
+
+    def _means_of(self, row: _core.Row) -> Row:
+        names, scale = self.regions.column_names, SECONDS / row.count
+        means = {names[i]: total * scale for i, total in row.sum.items() if is_logged(names[i])}
+        return Row(row.series, row.step, means)

@@ -1,0 +1,195 @@
+"""Copies all that a session has measured into plain data. Any thread may, at any moment."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from lightning_cudatime import __version__, _core
+from lightning_cudatime.measure.cores import allowed_cores
+from lightning_cudatime.measure.readings import Readings
+from lightning_cudatime.measure.session import DEVICE_WAIT, Session
+from lightning_cudatime.measure.steady import MOST_GROUPS, find_unsteady, noise_of
+from lightning_cudatime.measure.windows import window_of
+from lightning_cudatime.model.phases import LOADER_START, OTHER, PHASES, SECONDS, STAGES
+from lightning_cudatime.model.schema import (
+    HostCost,
+    LoaderStart,
+    RankSnapshot,
+    StageSnapshot,
+    Statistic,
+    TimedStall,
+    Totals,
+    Window,
+)
+from lightning_cudatime.model.statistics import (
+    add,
+    add_totals,
+    add_unsteady,
+    add_work,
+    iterations_in,
+)
+from lightning_cudatime.words import as_unicode
+
+# Rank 0 reports all its host costs, as it has the loggers and the bar. The others keep it short.
+_MOST_REPORTED_COSTS = 4
+
+
+def take_snapshot(
+    session: Session, status: str = "running", ended_by: str | None = None
+) -> RankSnapshot:
+    recorder, identity = session.recorder, session.identity
+    all_series, outside_calls = recorder.copy_series(), recorder.outside_calls()
+    column, since, wall = recorder.phase(), recorder.last_boundary(), recorder.age()
+    outside = _host_costs(
+        session,
+        (
+            (callee, "startup" if is_early else "other", Statistic(*it))
+            for (callee, is_early), it in sorted(outside_calls.items(), key=lambda it: not it[0][1])
+        ),
+    )
+    stages = {
+        name: _Stage(session, name, loaders, outside)
+        for name in STAGES
+        if (loaders := [series for series in all_series if series.key[0] == name])
+    }
+    counts_flops = any("flops" in stage.snapshot.work.amounts for stage in stages.values())
+    return RankSnapshot(
+        id=identity.id,
+        method=identity.method,
+        status=status,
+        clock="cuda" if session.is_cuda else "host",
+        world_size=identity.world_size,
+        rank=identity.rank,
+        host=as_unicode(socket.gethostname()),
+        device=session.device_name,
+        cores=allowed_cores(),
+        wall=wall,
+        startup=recorder.startup(),
+        since=since,
+        phase=None if column is None else session.regions.column_names[column],
+        peak_flops=session.peak_flops if counts_flops else None,
+        hider_of_waits=session.hider_of_waits,
+        missed_regions=recorder.missed_regions(),
+        validation_schedule=session.validation_schedule,
+        stages={name: stage.snapshot for name, stage in stages.items()},
+        totals={name: stage.totals for name, stage in stages.items()},
+        stalls={name: stage.stalls for name, stage in stages.items()},
+        outside=outside,
+        failures=dict(session.failures.causes),
+        card=session.gpu.card,
+        backend=identity.backend,
+        step_settings=session.step_settings,
+        version=__version__,
+        ended_by=ended_by,
+    )
+
+
+class _Stage:
+    """Adds up a stage's loaders."""
+
+    def __init__(
+        self, session: Session, name: str, loaders: list[_core.Series], outside: list[HostCost]
+    ) -> None:
+        self._session, self._name, self._loaders = session, name, loaders
+        names, work = session.regions.column_names, session.work.work
+        totals = [session.named_totals(series.run) for series in loaders]
+        parts = [
+            find_unsteady(it, its.device, names) for it, its in zip(loaders, totals, strict=True)
+        ]
+        self._warm_ups = {
+            it.key: its.warm_up_iterations for it, its in zip(loaders, parts, strict=True)
+        }
+        self.totals, unsteady = add_totals(totals), add_unsteady(parts)
+        self._input = session.inputs[name].input()
+        self.stalls: list[TimedStall] = []
+
+        readings = session.gpu.steady(self._warm_ups)
+        steady, recent = self._windows(readings)
+        gpu_busy, gpu_busy_reason = session.gpu.busy_share(readings)
+        noise = noise_of([it.steady_groups(self._warm_ups[it.key], MOST_GROUPS) for it in loaders])
+        self.snapshot = StageSnapshot(
+            iterations=iterations_in(self.totals.device),
+            dropped=iterations_in(self.totals.dropped),
+            device=_sums(self.totals.device),
+            host=_sums(self.totals.host),
+            unsteady=unsteady,
+            noise={names[column]: it for column, it in noise.items()},
+            loader_start=self._loader_start(totals, unsteady.loader_start * SECONDS, outside),
+            host_costs=self._host_costs()[
+                : _MOST_REPORTED_COSTS if session.identity.rank else None
+            ],
+            work=add_work(work(key) for key in self._warm_ups),
+            steady_work=add_work(work(*warm_up) for warm_up in self._warm_ups.items()),
+            input=self._input,
+            steady=steady,
+            recent=recent,
+            gpu_busy=gpu_busy,
+            gpu_busy_reason=gpu_busy_reason,
+        )
+
+    def _windows(self, readings: Readings) -> tuple[Window | None, Window | None]:
+        """The steady iterations, and the recent ones."""
+        session, callees, workers = self._session, list(self._session.callees), self._input.workers
+        shares = session.inputs[self._name].prefetch_shares()
+        core_waits = session.core_wait.shares() if session.core_wait else (None, None)
+
+        def with_gauges(window: Window, is_recent: bool, readings: Readings) -> Window:
+            return replace(
+                window,
+                stocked=shares[is_recent][0],
+                awaits_pinning=shares[is_recent][1],
+                core_wait=core_waits[is_recent],
+                gpu=readings.use(is_known=session.gpu.busy_share(readings)[0] is not None),
+            )
+
+        digests = [series.digest(self._warm_ups[series.key]) for series in self._loaders]
+        steady, self.stalls = window_of(digests, callees, workers)
+        steady = steady and with_gauges(steady, False, readings)
+        # One loader's latest iterations are not like the whole of several.
+        first, *others = self._loaders
+        latest = None if others else first.recent_digest(self._warm_ups[first.key])
+        if recent := latest and window_of([latest], callees, workers)[0]:
+            start = iterations_in(self.totals.device) - recent.iterations
+            return steady, with_gauges(recent, True, session.gpu.since(first.key, start))
+        return steady, None
+
+    def _loader_start(
+        self, loaders: Sequence[Totals], inside: float, outside: Sequence[HostCost]
+    ) -> LoaderStart:
+        calls = [it for it in outside if (it.kind, it.name) == ("loader_start", self._name)]
+        fetches = [it.device[LOADER_START] for it in loaders if LOADER_START in it.device]
+        longest_inside = max((fetch.max * SECONDS for fetch in fetches), default=0)
+        return LoaderStart(
+            rank=self._session.identity.rank,
+            outside_iterations=sum(cost.sum for cost in calls),
+            inside_iterations=inside,
+            times=max((fetch.count for fetch in fetches), default=0),
+            longest=max([min(longest_inside, inside), *(cost.max for cost in calls)]),
+        )
+
+    def _host_costs(self) -> list[HostCost]:
+        # Most callbacks run on both sides of the step, and are one cost.
+        during = [OTHER if phase.parent == OTHER else name for name, phase in PHASES.items()]
+        calls = (item for series in self._loaders for item in series.calls.items())
+        named = ((callee, during[column], Statistic(*it)) for (callee, column), it in calls)
+        return _host_costs(self._session, named)
+
+
+def _host_costs(session: Session, calls: Iterable[tuple[int, str, Statistic]]) -> list[HostCost]:
+    """The costliest comes first."""
+    callees, merged = list(session.callees), dict[tuple[int, str], Statistic]()
+    for callee, during, it in calls:
+        merged[callee, during] = add(known, it) if (known := merged.get((callee, during))) else it
+    rank = session.identity.rank
+    costs = (
+        HostCost(*callees[callee], during, rank, it.count, it.sum * SECONDS, it.max * SECONDS)
+        for (callee, during), it in merged.items()
+        if callees[callee] != DEVICE_WAIT
+    )
+    return sorted(costs, key=lambda cost: -cost.sum)
+
+
+def _sums(times: Mapping[str, Statistic]) -> dict[str, int]:
+    return {name: times[name].sum for name in PHASES if name in times}

@@ -1,0 +1,79 @@
+"""What the timer needs of torch beyond its public names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import dataloader
+
+from lightning_cudatime.private_names import IF_PRESENT
+
+
+def current_stream_getter(device_index: int) -> Callable[[], int]:
+    """Returns a function that gives the handle of this thread's current stream on the device."""
+    # 0.08 us a call on an H200, against 4.6 for the public way.
+    if raw_stream := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+        return partial(raw_stream, device_index)
+    return lambda: torch.cuda.current_stream(device_index).cuda_stream
+
+
+class Prefetched(NamedTuple):
+    """Whether each worker has a batch there. None pile up behind what cannot keep up."""
+
+    is_ready: bool
+    awaits_pinning: bool
+
+
+def prefetched(iterators: Iterable[Any]) -> Prefetched | None:
+    with IF_PRESENT:
+        try:
+            queues = [
+                [
+                    queue.qsize() >= it._num_workers
+                    for queue in (it._data_queue, it._worker_result_queue)
+                ]
+                for it in iterators
+                if isinstance(it, dataloader._MultiProcessingDataLoaderIter) and _is_in_flow(it)
+            ]
+        except NotImplementedError:  # On macOS
+            return None
+        if queues:  # Without pinning, the two queues are one.
+            is_ready = all(ready for ready, _ in queues)
+            return Prefetched(is_ready, not is_ready and all(map(any, queues)))
+    return None
+
+
+def _is_in_flow(iterator: Any) -> bool:
+    """Not while the first batches are made, nor once the last have been ordered."""
+    received, ahead = iterator._rcvd_idx, iterator._prefetch_factor
+    ordered = iterator._send_idx - received
+    return bool(ahead > 1 and received >= ordered >= ahead * iterator._num_workers)
+
+
+def own_store_connection() -> Any:
+    """To the store that the ranks found each other through. Older torch can only share its own."""
+    with IF_PRESENT:
+        store = torch.distributed.distributed_c10d._get_default_store()
+        return store.clone() if hasattr(store, "clone") else store
+    return None
+
+
+def is_in_backward() -> bool:
+    """Whether autograd is running this thread, as it does with one for each GPU."""
+    with IF_PRESENT:
+        return torch._C._current_graph_task_id() != -1
+    return False
+
+
+def keep_uncompiled(function: Callable[..., object]) -> None:
+    """torch.compile would take it for new code to compile when it runs after a graph break.
+
+    Unlike `torch.compiler.disable`, this breaks no graph where the function is traced through.
+    """
+    with IF_PRESENT:
+        import_module("torch._dynamo.eval_frame").skip_code(function.__code__)

@@ -1,0 +1,138 @@
+"""Counts the samples, tokens and FLOPs of each batch, without reading anything from the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields, is_dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, long
+
+from lightning_cudatime._core import OPENING_ITERATIONS
+from lightning_cudatime.failures import Domain, Failures
+from lightning_cudatime.model.phases import SeriesKey
+from lightning_cudatime.model.schema import Work
+from lightning_cudatime.options import BatchMeasure, Options
+
+Amount = float | Tensor  # A tensor is on a device, and is read only at an epoch's end.
+Measure = Callable[[Any], Amount | None]
+
+# A batch of more is too slow to search in each iteration, or holds itself.
+_MOST_PARTS = 256
+# A longer list of things that are alike may hold one for each sample, not one for each field.
+_MOST_FIELDS = 4
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+
+
+class WorkCounter:
+    def __init__(self, options: Options, module: object, failures: Failures) -> None:
+        self._options, self._module, self._failures = options, module, failures
+        self._totals: dict[SeriesKey, dict[str, _Total]] = {}
+
+    def count(self, series: SeriesKey, batch: Any, batches_taken: int = 1) -> None:
+        """A step that takes `dataloader_iter` may have taken more batches than this last one."""
+        for quantity, total in (self._totals.get(series) or self._start(series)).items():
+            total.batches += 1
+            if total.is_known:
+                amount = self._failures.run(total.domain, total.measure, batch)
+                total.add(amount if batches_taken == 1 or quantity == "flops" else None)
+
+    def read_from_device(self) -> None:
+        for totals in self._totals.values():
+            for total in totals.values():
+                self._failures.run(total.domain, total.read_from_device)
+
+    def work(self, series: SeriesKey, skipped: int = 0) -> Work:
+        """The series' batches without the first `skipped`, and what is known of all those."""
+        totals = self._totals.get(series, {})
+        amounts = {
+            name: self._failures.run(it.domain, it.after, skipped) for name, it in totals.items()
+        }
+        batches = max(totals["samples"].batches - skipped, 0) if totals else 0
+        return Work(batches, {name: it for name, it in amounts.items() if it is not None})
+
+    def _start(self, series: SeriesKey) -> dict[str, _Total]:
+        totals = {"samples": _Total(Domain("counting samples"), infer_batch_size)}
+        for quantity, name in (("samples", "batch_size_fn"), ("tokens", "length_fn")):
+            if function := getattr(self._options, name):
+                totals[quantity] = _Total(Domain(name), partial(_measure_with, function))
+        flops = Domain("flops_per_batch")
+        if self._failures.run(flops, getattr, self._module, flops.name, None) is not None:
+            totals["flops"] = _Total(flops, self._flops)
+        self._totals[series] = totals
+        return totals
+
+    def _flops(self, _batch: Any) -> float:
+        return _checked(self._module.flops_per_batch or 0)  # type: ignore[attr-defined]
+
+
+class _Total:
+    """Keeps the first batches apart, so that the warm-up can be left out once it is known."""
+
+    def __init__(self, domain: Domain, measure: Measure) -> None:
+        self.domain, self.measure = domain, measure
+        self._opening: list[Amount] = []
+        self._later: Amount = 0
+        self.batches = 0
+        self.is_known = True
+
+    def add(self, amount: Amount | None) -> None:
+        if amount is None:
+            self.is_known = False
+        elif self.batches <= OPENING_ITERATIONS:
+            self._opening.append(amount)
+        else:
+            self._later = self._later + amount
+
+    def read_from_device(self) -> None:
+        self._opening, self._later = list(map(float, self._opening)), float(self._later)
+
+    def after(self, skipped: int) -> float | None:
+        amounts: list[Any] = [*self._opening[skipped:], self._later]
+        is_read = all(issubclass(kind, int | float) for kind in set(map(type, amounts)))
+        return sum(amounts) if self.is_known and is_read else None
+
+
+def _measure_with(measure: BatchMeasure, batch: Any) -> Amount:
+    amount: object = 0 if batch is None else measure(batch)
+    if isinstance(amount, Tensor) and not amount.is_cpu:
+        return amount.to(long, copy=True).reshape(())  # A view would change with the user's buffer.
+    return _checked(amount)
+
+
+def _checked(amount: Any) -> float:
+    if not hasattr(amount, "__float__") or not 0 <= (number := float(amount)) < float("inf"):
+        raise ValueError(f"it gave {amount!r}, which is not a count")
+    return number
+
+
+def infer_batch_size(batch: Any) -> int | None:
+    """The first dimension of the batch's tensors and arrays, if there are any and they agree."""
+    if batch is None:
+        return 0
+    sizes = set()
+    parts = [batch]
+    for part in parts:  # It grows as containers are opened.
+        if isinstance(part, Tensor):
+            try:
+                if shape := part.shape:
+                    sizes.add(shape[0])
+            except RuntimeError:  # A nested tensor has no shape.
+                return None
+        elif isinstance(part, (list, tuple)):
+            if len(part) > _MOST_FIELDS:
+                if _SCALARS.issuperset(map(type, part)):
+                    continue
+                if len({(type(item), getattr(item, "ndim", None)) for item in part}) == 1:
+                    return None
+            parts += part
+        elif isinstance(part, (dict, Mapping)):  # The test for a dict is much the faster.
+            parts += part.values()
+        elif hasattr(type(part), "__array_interface__"):
+            sizes.update(getattr(part, "shape", ())[:1])
+        elif is_dataclass(part):
+            parts += (getattr(part, field.name) for field in fields(part))
+        if len(parts) > _MOST_PARTS:
+            return None
+    return sizes.pop() if len(sizes) == 1 else None

@@ -1,0 +1,437 @@
+"""Every field that is stored. docs/summary.md and docs/run-folder.md explain them.
+
+A released field keeps its name and meaning, and a new one needs a default. Kinds, clocks, stages
+and phases are plain strings, so that a file with new ones from a later release still opens.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Final
+
+FORMAT: Final = 1
+METHODS: Final = ("fit", "validate", "test", "predict", "loop")  # The last is a LoopTimer's.
+
+# Why a card runs below its highest clock. The fourth reason, "power_cap", is normal.
+THROTTLES: Final = ("heat", "power_brake", "hardware_slowdown")
+
+# Bin 0 of a histogram counts zeros, and bin b the nanoseconds from BIN_GROWTH ** (b - 1) on.
+BINS: Final = 1024
+BIN_GROWTH: Final = 1.032
+
+NOT_RECORDED: Final = "the release that wrote this run did not read it"
+
+
+# summary.json, in seconds
+
+
+@dataclass(frozen=True)
+class HostCost:
+    """One rank's host time in the calls of one callback, logger or the like."""
+
+    kind: str
+    name: str
+    during: str  # A phase; outside the iterations, "startup" or "other"
+    rank: int
+    calls: int
+    sum: float
+    max: float
+
+
+@dataclass(frozen=True)
+class Distribution:
+    """A phase or a region, over the measured iterations of all ranks."""
+
+    mean: float
+    sum: float
+    min: float
+    max: float
+    p50: float
+    p95: float
+    p99: float
+    steady_mean: float  # Without the warm-up and the start of loaders
+    steady_noise: float | None  # How far chance may have moved that, with 95% confidence
+    host_mean: float  # On the host's clock
+
+
+@dataclass(frozen=True)
+class WarmUp:
+    iterations: int  # On all ranks together
+    sum: float
+    excess: float  # How much longer they took than steady ones, on the rank that lost most
+
+
+@dataclass(frozen=True)
+class LoaderStart:
+    """On the rank on which it took longest."""
+
+    rank: int
+    outside_iterations: float
+    inside_iterations: float
+    times: int
+    longest: float
+
+
+@dataclass(frozen=True)
+class LoaderSettings:
+    """None where the loader has no such attribute."""
+
+    type: str
+    batch_size: int | None
+    num_workers: int | None
+    pin_memory: bool | None
+    persistent_workers: bool | None
+    prefetch_factor: int | None
+
+
+@dataclass(frozen=True)
+class Input:
+    """On the first rank that has the stage."""
+
+    loaders: list[LoaderSettings]
+    has_before_transfer_hook: bool
+    batch_bytes: int | None  # Of its tensors in the host's memory, if any were found
+    pinned: bool | None
+    cast_for: str | None = None  # The precision for which the loop casts a batch on the host
+
+    @property
+    def workers(self) -> int:
+        """Of the loader that has fewest."""
+        return min((loader.num_workers or 0 for loader in self.loaders), default=0)
+
+
+@dataclass(frozen=True)
+class Throughput:
+    """Over all ranks. None where the amount of work is not known."""
+
+    samples_per_second: float | None
+    tokens_per_second: float | None
+    flops_per_second: float | None
+    mfu: float | None
+
+
+@dataclass(frozen=True)
+class StageSummary:
+    iterations: int
+    dropped: int
+    batch_size: float | None  # The mean number of samples
+    phases: dict[str, Distribution]
+    regions: dict[str, Distribution]
+    host_costs: list[HostCost]
+    warm_up: WarmUp
+    loader_start: LoaderStart
+    input: Input
+    throughput: Throughput
+    steady_throughput: Throughput
+    gpu_busy: float | None = None  # The share of the steady iterations in which kernels ran
+    gpu_busy_reason: str | None = NOT_RECORDED  # Why that is None
+
+
+@dataclass(frozen=True)
+class Hook:
+    kind: str  # As in HostCost
+    name: str
+    mean: float  # The host's time an iteration
+
+    @property
+    def is_users_code(self) -> bool:
+        return self.kind in ("callback", "module")
+
+
+@dataclass(frozen=True)
+class PhaseTimes:
+    """A phase without the phases under it. Means are over all iterations, with it or without."""
+
+    frequency: float  # The share of the iterations that have it
+    device: float
+    host: float
+    exposed: float  # How long the host stayed in it after its lead had run out
+    lead: float  # At its end
+    min: float  # On the device's clock, in the iterations that have it, as are the next two
+    max: float
+    deviation: float
+    hooks: list[Hook]
+
+
+@dataclass(frozen=True)
+class Stall:
+    """The iterations that one culprit has made far longer than their neighbours."""
+
+    leg: str  # The phase
+    kind: str | None
+    name: str | None
+    count: int
+    excess: float
+    steps: list[int]  # Of the longest
+
+
+@dataclass(frozen=True)
+class GpuUse:
+    """What NVML read in some iterations. Clocks are in MHz, and leave out an idle card."""
+
+    kernel_time: float | None  # An iteration, with NCCL's kernels and without copies
+    noise: float | None  # How far that may be off
+    clock: float | None
+    clock_limits: dict[str, float]  # The share of the time under each reason for a lower clock
+    throttled: float  # The share under any but the power cap
+    throttled_clock: float | None  # In that share
+
+
+@dataclass(frozen=True)
+class Window:
+    """Consecutive steady iterations of one rank."""
+
+    iterations: int
+    legs: dict[str, PhaseTimes]  # The usual iteration, which is the mean of those that are no stall
+    stalls: list[Stall]
+    has_bursts: bool
+    stocked: float | None  # The share of the fetches after which each worker had a batch ready
+    core_wait: float | None  # The share of the time in which the loop waited for a free core
+    awaits_pinning: float | None = None  # As `stocked`, but the batches were not yet pinned
+    gpu: GpuUse | None = None
+
+
+@dataclass(frozen=True)
+class RankStage:
+    """One rank's mean iteration, by phase."""
+
+    iterations: int
+    dropped: int
+    device_clock: dict[str, float]
+    host_clock: dict[str, float]
+    steady: Window | None
+    recent: Window | None
+    gpu_busy: float | None = None
+    gpu_busy_reason: str | None = NOT_RECORDED
+
+
+@dataclass(frozen=True)
+class Card:
+    max_clock: int | None  # In MHz
+    link_rate: float | None  # The bytes a second that its PCIe link should copy from pinned memory
+
+
+@dataclass(frozen=True)
+class RankRow:
+    rank: int
+    host: str
+    device: str
+    cores: float
+    stages: dict[str, RankStage]
+    card: Card | None = None
+
+
+@dataclass(frozen=True)
+class StepSettings:
+    """What makes a training step wait for the GPU, as far as a Trainer tells. None is unknown."""
+
+    bar_keys: list[str] = field(default_factory=list)  # Logged in each step with prog_bar=True
+    scaler_syncs: bool | None = None
+    optimizer_is_batched: bool | None = None  # By foreach or fused
+
+
+UNKNOWN_STEP: Final = StepSettings()
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One cause of slowness, with its evidence, its cost and what to change."""
+
+    kind: str  # The name of a file in analysis/rules
+    stage: str
+    rank: int | None
+    phase: str | None
+    cost: float  # In the whole run. The findings' costs do not overlap.
+    share: float
+    counted_in: str | None  # The kind of the finding that has this one's time in its cost
+    predicted_iter_time: float | None  # After the change that the message advises
+    message: str
+    evidence: dict[str, Any]
+
+    @property
+    def subject(self) -> tuple[object, ...]:
+        """The same for one cause whenever it is found. A stall without a name has only a phase."""
+        name = self.evidence.get("name")
+        return self.kind, self.stage, self.rank, name or (self.kind == "stall" and self.phase)
+
+
+@dataclass(frozen=True)
+class Summary:
+    """One call of `fit`, `validate`, `test` or `predict`, or the life of one LoopTimer."""
+
+    format: int
+    id: str
+    method: str
+    status: str  # "running", also if it was killed, "finished" or "interrupted"
+    clock: str  # "cuda" or "host"
+    world_size: int
+    sees_all_waits: bool
+    run: dict[str, float]
+    outside_iterations: list[HostCost]
+    stages: dict[str, StageSummary]
+    ranks: list[RankRow]
+    validation_schedule: dict[str, int | float | str | None]
+    notes: list[str]
+    findings: list[Finding]
+    backend: str | None = None  # Of torch.distributed, by device type, as in "cuda:nccl"
+    step_settings: StepSettings = UNKNOWN_STEP
+    version: str | None = None  # Of the package that measured the run
+    ended_by: str | None = None  # The exception or the signal, if it was interrupted
+
+    def to_dict(self) -> dict[str, Any]:
+        """The document that `summary.json` holds."""
+        return asdict(self)
+
+
+# A rank's file. Whole numbers are nanoseconds from the start of the rank's run.
+
+
+@dataclass(frozen=True)
+class Header:
+    format: int
+    id: str
+    rank: int
+    began: int  # Since 1970
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """Covers only the iterations that had the phase."""
+
+    count: int
+    sum: int
+    min: int
+    max: int
+    bins: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Statistics that add up over loaders and ranks, by the name of a phase, region or gauge."""
+
+    device: dict[str, Statistic] = field(default_factory=dict)  # The measured iterations,
+    host: dict[str, Statistic] = field(default_factory=dict)  # and the same on the host's clock
+    dropped: dict[str, Statistic] = field(default_factory=dict)  # The others, on the host's clock
+    gauges: dict[str, Statistic] = field(default_factory=dict)  # Of an epoch only
+
+
+@dataclass(frozen=True)
+class Unsteady:
+    """What the iterations do not spend every time: the warm-up, and starting loaders."""
+
+    warm_up_iterations: int = 0
+    warm_up_sum: int = 0
+    warm_up_excess: int = 0
+    loader_start: int = 0
+    sums: dict[str, int] = field(default_factory=dict)  # What the steady figures leave out
+
+
+@dataclass(frozen=True)
+class Work:
+    batches: int
+    amounts: dict[str, float]  # "samples", "tokens" and "flops", if known for every batch
+
+
+@dataclass(frozen=True)
+class TimedStall:
+    step: int
+    start: int
+    excess: int
+    leg: str  # The phase
+    name: str | None
+
+
+@dataclass(frozen=True)
+class StageSnapshot:
+    iterations: int
+    dropped: int
+    device: dict[str, int]  # Each phase's sum, as is the next
+    host: dict[str, int]
+    unsteady: Unsteady
+    noise: dict[str, float]  # Of the steady means
+    loader_start: LoaderStart
+    host_costs: list[HostCost]
+    work: Work
+    steady_work: Work
+    input: Input
+    steady: Window | None
+    recent: Window | None
+    gpu_busy: float | None = None
+    gpu_busy_reason: str | None = NOT_RECORDED
+
+
+@dataclass(frozen=True)
+class RankSnapshot:
+    """All that one rank knows of its run so far. It is saved, sent to other ranks and analysed."""
+
+    id: str
+    method: str
+    status: str
+    clock: str
+    world_size: int
+    rank: int
+    host: str
+    device: str
+    cores: tuple[int, int, float | None]  # The first, their number, and a container's quota
+    wall: int  # When this was taken
+    startup: int | None  # When the first iteration began
+    since: int  # When an iteration last began or ended
+    phase: str | None  # That the host is in
+    peak_flops: int | None
+    hider_of_waits: str | None
+    missed_regions: int
+    validation_schedule: dict[str, int | float | str | None]
+    stages: dict[str, StageSnapshot]
+    # These three are long, and are left out of what is sent to other ranks.
+    totals: dict[str, Totals]
+    stalls: dict[str, list[TimedStall]]
+    outside: list[HostCost]
+    failures: dict[str, str] = field(default_factory=dict)  # Causes, by the part of the timer
+    card: Card | None = None
+    backend: str | None = None
+    step_settings: StepSettings = UNKNOWN_STEP
+    version: str | None = None
+    ended_by: str | None = None
+
+
+# The record `totals` has a snapshot's fields in two groups. Those not named here are in `report`.
+OWN_FIELDS: Final = (
+    *("id", "method", "status", "clock", "world_size", "wall", "startup", "outside"),
+    *("validation_schedule", "backend", "step_settings", "version", "ended_by"),
+)
+UNGROUPED_FIELDS: Final = ("stalls", "phase", "since")
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A stage's iterations over time, by column. They replace earlier blocks from `first[0]` on."""
+
+    stage: str
+    first: list[int]
+    step: list[int]
+    start: list[int]
+    count: list[int]
+    longest: list[int]
+    sums: dict[str, list[int | None]]
+
+
+@dataclass(frozen=True)
+class MarkedIteration:
+    index: int
+    step: int
+    start: int  # On the host
+    lead: int  # How much later the device started it
+    spans: list[int]  # Five numbers each: a column, its start and end on the host and on the device
+    calls: list[tuple[int, int, int]]  # A callee, a column and a length
+
+
+@dataclass(frozen=True)
+class Marks:
+    stage: str
+    columns: list[str]
+    payers: list[str]  # The callees' names
+    kept: list[int]  # The indexes that still count, of this record and of earlier ones
+    iterations: list[MarkedIteration]
+
+
+RECORD_KINDS: Final = {Header: "header", RankSnapshot: "totals", Blocks: "blocks", Marks: "marks"}

@@ -1,1 +1,0 @@
-"""How the ranks' figures get to one another."""

@@ -1,0 +1,176 @@
+"""Makes a run's summary, and gets it to the run folder and the terminal: live, and at the end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from math import inf
+from typing import NamedTuple
+
+from lightning_cudatime.analysis import analyze
+from lightning_cudatime.analysis.summarize import summarize
+from lightning_cudatime.distributed.exchange import Exchange
+from lightning_cudatime.distributed.reduction import Reducer
+from lightning_cudatime.failures import EXCHANGE, SAVING, SUMMARY
+from lightning_cudatime.measure.session import Session
+from lightning_cudatime.measure.snapshot import take_snapshot
+from lightning_cudatime.model.schema import RankSnapshot, Summary
+from lightning_cudatime.reports.table import print_news, print_summary
+from lightning_cudatime.running.monitor import BlockingCall
+from lightning_cudatime.running.saver import Saver
+
+# Gaps between live summaries double from the first up to the interval.
+_FIRST_SECONDS, _INTERVAL_SECONDS = 10.0, 20.0
+_INTERVAL_SECONDS_PER_RANK = 0.15  # Rank 0 holds the GIL for under a millisecond a rank.
+# The others take their turn a little before rank 0, so that it finds figures of the same moment.
+_HEAD_START_SECONDS = 3.0
+_MOST_SECONDS_TO_WAIT = 1.0  # For the driver, or for the store
+
+# A finding above this share is printed during the run, once it has been seen so many times. What
+# has happened once, such as a warm-up, may yet dwindle to nothing.
+_SHARE_TO_ANNOUNCE, _LEAST_TIMES_TO_ANNOUNCE = 0.2, 2
+
+# For more, the summary takes over half a second. The monitor and the run's end still make it.
+_MOST_RANKS_TO_SUM_UP_EPOCHS = 1024
+
+
+class Ending(NamedTuple):
+    status: str
+    cause: str | None
+    prints: bool
+
+    @classmethod
+    def of(cls, error: BaseException | None) -> Ending:
+        if error is None:
+            return cls("finished", None, prints=True)
+        # Its message may hold the user's data. And the table would be in a traceback's way.
+        return cls(
+            "interrupted", type(error).__name__, isinstance(error, KeyboardInterrupt | SystemExit)
+        )
+
+
+class Reporter:
+    def __init__(
+        self, session: Session, reducer: Reducer | None, dirpath: str | None, *, prints: bool
+    ) -> None:
+        """Without other ranks there is no `reducer`."""
+        self._session, self._reducer, self._failures = session, reducer, session.failures
+        identity = session.identity
+        self._leads, self._prints = identity.rank == 0, prints and identity.rank == 0
+        self._saver = self._failures.run(SAVING, Saver, session, dirpath) if dirpath else None
+        self._exchange = Exchange(identity.id, identity.world_size) if identity.backend else None
+        self._store, self._driver = (
+            BlockingCall(self._failures, EXCHANGE),
+            BlockingCall(self._failures),
+        )
+        self._rounds: Iterator[float] | None = None
+        self._next_round = 0.0
+        self._told: set[tuple[object, ...]] = set()
+        self._has_ended = False
+        self.before_printing: Callable[[], object] = lambda: None
+
+    def snapshot(self) -> RankSnapshot | None:
+        return self._failures.run(SUMMARY, take_snapshot, self._session)
+
+    def summary(self, own: RankSnapshot | None) -> Summary | None:
+        if not own:
+            return None
+        snapshots = [own, *(self._exchange.latest if self._exchange else ())]
+        reduced = self._reducer.reduced() if self._reducer else None
+        if summary := self._failures.run(SUMMARY, analyze, snapshots, reduced):
+            return summary
+        summary = self._failures.run(SUMMARY, summarize, snapshots, reduced)
+        note = "There are no findings, because the diagnosis has failed."
+        return summary and replace(summary, notes=[*summary.notes, note])
+
+    def finish_epoch(self) -> None:
+        is_small = self._session.identity.world_size <= _MOST_RANKS_TO_SUM_UP_EPOCHS
+        if self._saver and self._leads and is_small and (own := self.snapshot()):
+            self._saver.save(own, self.summary(own), whole=False)
+            self._saver.wait_briefly()
+
+    def finish(self, ending: Ending) -> Summary | None:
+        if self._has_ended:
+            return None
+        self._has_ended = True
+        own = self._failures.run(SUMMARY, take_snapshot, self._session, ending.status, ending.cause)
+        summary = self._failures.run(SUMMARY, self.summary, own)
+        if self._saver and own:
+            self._failures.run(SAVING, self._saver.save, own, summary if self._leads else None)
+            self._failures.run(SAVING, self._saver.wait_at_the_end, own)
+        if ending.prints and self._prints and summary and summary.stages:  # The Tuner's have none.
+            self._failures.run(SUMMARY, self._print, summary)
+        return summary
+
+    # The monitor's tasks
+
+    def catch_up(self) -> None:
+        """Reads the finished marks, unless the driver is held, as by a hung collective."""
+        recorder = self._session.recorder
+        if self._session.is_cuda:
+            self._driver.start(wait=recorder.wait_for_driver)
+        if self._driver.wait(_MOST_SECONDS_TO_WAIT):
+            recorder.read_finished_marks()
+
+    def save(self) -> None:
+        if self._saver:
+            self.catch_up()
+            if own := self.snapshot():
+                self._saver.save(own)
+
+    def keep_current(self) -> None:
+        """Now and then, the other ranks send their snapshots and rank 0 sums all up."""
+        if not self._is_round_due():
+            return
+        if self._exchange and self._leads:
+            self._store.start(receive=self._exchange.receive)
+            self._store.wait(_MOST_SECONDS_TO_WAIT)
+        self.catch_up()
+        if not (own := self.snapshot()):
+            return
+        if self._exchange and not self._leads:
+            self._store.start(send=partial(self._exchange.send, own))
+        elif (self._prints or (self._saver and self._leads)) and (summary := self.summary(own)):
+            if self._saver:
+                self._saver.save(own, summary)
+            if self._prints:
+                self._announce(summary)
+
+    def _is_round_due(self) -> bool:
+        recorder, identity = self._session.recorder, self._session.identity
+        if recorder.startup() is None or (now := recorder.age() / 1e9) < self._next_round:
+            return False
+        is_first = self._rounds is None
+        self._rounds = self._rounds or round_times(now, identity.rank, identity.world_size)
+        self._next_round = next(time for time in self._rounds if time > now)
+        return not is_first
+
+    def _announce(self, summary: Summary) -> None:
+        news = {
+            finding.subject: finding
+            for finding in summary.findings
+            if finding.share > _SHARE_TO_ANNOUNCE
+            and finding.evidence.get("times", inf) >= _LEAST_TIMES_TO_ANNOUNCE
+            and finding.subject not in self._told
+        }
+        if news and not self._has_ended:
+            self._told.update(news)
+            if self._saver:
+                self._saver.wait_briefly()
+            print_news(news.values(), self._summary_path())
+
+    def _print(self, summary: Summary) -> None:
+        self.before_printing()
+        print_summary(summary, self._summary_path())
+
+    def _summary_path(self) -> str | None:
+        return self._saver.folder.written_summary if self._saver else None
+
+
+def round_times(first_batch: float, rank: int, world_size: int) -> Iterator[float]:
+    interval = max(_INTERVAL_SECONDS, _INTERVAL_SECONDS_PER_RANK * world_size)
+    seconds = _FIRST_SECONDS
+    while True:
+        yield first_batch + seconds - _HEAD_START_SECONDS * (rank > 0)
+        seconds += min(seconds, interval)

@@ -1,0 +1,131 @@
+"""One run on one rank: how it starts on all ranks, what an epoch's end does, and how it ends."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeVar
+
+from lightning_cudatime.distributed.group import Group
+from lightning_cudatime.distributed.reduction import Epoch, Reducer
+from lightning_cudatime.failures import (
+    COLLECTIVES,
+    NVML,
+    SAVING,
+    SUMMARY,
+    THE_REST,
+    TIMING,
+    Domain,
+    Failures,
+)
+from lightning_cudatime.measure import clocks
+from lightning_cudatime.measure.session import Identity, Session
+from lightning_cudatime.model.phases import SeriesKey
+from lightning_cudatime.model.schema import Summary
+from lightning_cudatime.options import Options
+from lightning_cudatime.running.monitor import BlockingCall, Monitor
+from lightning_cudatime.running.reporter import Ending, Reporter
+from lightning_cudatime.signals import SAVES_ON_SIGTERM, sigterm_deferred
+from lightning_cudatime.storage.names import new_run_id
+
+A = TypeVar("A")
+
+_TICKS_BETWEEN_SAVES = 3  # With two seconds for the write, a kill loses five at most.
+_MOST_SECONDS_AFTER_SIGTERM = 5.0
+_STARTING = Domain("starting")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What an adapter says of the run that it wants."""
+
+    method: str
+    group: Group
+    options: Options
+    model: object
+    log: logging.Logger
+    broadcast: Callable[[Any], Any]  # Gives rank 0's value
+    find_directory: Callable[[], str | None] = lambda: (
+        None
+    )  # For the folder, if there is no dirpath
+    steps: Counter[SeriesKey] = field(default_factory=Counter)
+
+
+def start_run(plan: Plan, adapt: Callable[[Run], A], failures: Failures) -> A | None:
+    """Starts on all ranks or on none, since a rank without a run would miss the collectives."""
+    group, dirpath = plan.group, plan.options.dirpath
+    # Only rank 0's logger knows its directory. A `dirpath` is each rank's own, and may differ.
+    directory = (
+        failures.run(SAVING, plan.find_directory) if group.rank == 0 and not dirpath else None
+    )
+    own = failures.run(_STARTING, new_run_id, plan.method), directory
+    run_id, directory = failures.run(THE_REST, plan.broadcast, own) or own
+    dirpath = dirpath or (directory and f"{directory}/cudatime/{run_id}")
+
+    run = failures.run(_STARTING, Run, plan, run_id, dirpath, failures) if run_id else None
+    adapter = failures.run(_STARTING, adapt, run) if run else None
+    if group.has_peers and failures.run(COLLECTIVES, group.holds_on_any, adapter is None):
+        adapter = None  # The rank that failed has said why.
+    if run and adapter:
+        failures.run(TIMING, run.session.start)
+        failures.run(THE_REST, run.monitor.start)
+    elif run:
+        run.session.close()
+    return adapter
+
+
+class Run:
+    def __init__(self, plan: Plan, run_id: str, dirpath: str | None, failures: Failures) -> None:
+        self.group, self.failures, self.options = plan.group, failures, plan.options
+        group = plan.group
+        timebase = failures.run(TIMING, clocks.open_timebase, group.device)
+        if timebase and not timebase.cuda_clock and group.rank == 0:
+            clocks.announce_host_clock(group.device, plan.log)
+        identity = Identity(
+            run_id, plan.method, group.rank, group.size, group.device, group.backend()
+        )
+        timebase = timebase or clocks.open_host_timebase()
+        self.session = session = Session(
+            identity, timebase, plan.options, plan.model, failures, plan.steps
+        )
+        self.rank_wait = session.listener(callee=("wait", "meeting other ranks"))
+        self._reducer = Reducer(group, failures, session.regions.warn_of_limit)
+        reducer = self._reducer if group.size > 1 else None
+        self.reporter = Reporter(session, reducer, dirpath, prints=plan.options.print_summary)
+
+        self.monitor = Monitor(failures)
+        self.monitor.every(1, THE_REST, SAVES_ON_SIGTERM.check)
+        self.monitor.every(1, NVML, session.gpu.read)
+        self.monitor.every(_TICKS_BETWEEN_SAVES, SAVING, self.reporter.save)
+        self.monitor.every(1, SUMMARY, self.reporter.keep_current)
+
+    def finish_epoch(self, stages: Sequence[str], *, reduces: bool) -> Epoch:
+        """The figures of those stages since their last end. If one rank `reduces`, all must."""
+        epoch = self.failures.run(THE_REST, self.session.take_epoch, stages) or {}
+        if reduces:
+            own = self.failures.run(SUMMARY, self.reporter.snapshot)
+            with self.rank_wait:
+                of_all = self.failures.run(COLLECTIVES, self._reducer.reduce, own, epoch)
+            epoch = epoch if of_all is None else of_all
+        return epoch
+
+    def summary(self) -> Summary | None:
+        self.session.recorder.read_finished_marks()
+        return self.failures.run(SUMMARY, lambda: self.reporter.summary(self.reporter.snapshot()))
+
+    def close(self, ending: Ending) -> Summary | None:
+        """Waits for neither the device nor other ranks, since an exception may be on its way."""
+        with sigterm_deferred():  # A launcher sends it as soon as one rank has died.
+            self.failures.run(THE_REST, self.monitor.stop)
+            self.failures.run(THE_REST, self.session.close)
+            return self.reporter.finish(ending)
+
+    def save_before_dying(self) -> None:
+        """On another thread, as this one may have been stopped anywhere, with any lock."""
+        finish = partial(self.reporter.finish, Ending("interrupted", "SIGTERM", prints=True))
+        call = BlockingCall(self.failures)
+        call.start(catch_up=self.reporter.catch_up, finish=finish)
+        call.wait(_MOST_SECONDS_AFTER_SIGTERM)

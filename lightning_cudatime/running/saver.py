@@ -1,0 +1,55 @@
+"""Hands a run's figures to its folder, so that no disk holds up the loop or the monitor."""
+
+from __future__ import annotations
+
+from functools import partial
+from threading import Lock
+
+from lightning_cudatime.failures import SAVING, warn
+from lightning_cudatime.measure.session import Session
+from lightning_cudatime.model.schema import RankSnapshot, Summary
+from lightning_cudatime.running.monitor import BlockingCall, Task
+from lightning_cudatime.storage.journal import Journal
+from lightning_cudatime.storage.run_folder import RunFolder
+
+# Enough for a sound disk, so that what comes next finds the summary there.
+_MOST_SECONDS_IN_THE_RUN = 0.1
+_MOST_SECONDS_AT_THE_END = 20.0
+_MOST_SECONDS_AFTER_AN_EXCEPTION = 2.0
+
+
+class Saver:
+    def __init__(self, session: Session, dirpath: str) -> None:
+        self.folder = RunFolder(dirpath)
+        self._journal = Journal(
+            self.folder, session.recorder, session.regions.column_names, session.callees
+        )
+        self._disk = BlockingCall(session.failures, SAVING)
+        self._lock = Lock()
+        self._newest = 0, 0
+        self._is_quick = True
+
+    def save(
+        self, snapshot: RankSnapshot, summary: Summary | None = None, *, whole: bool = True
+    ) -> None:
+        """The summary is of that snapshot. Unless `whole`, the rank's file is left for later."""
+        tasks: dict[str, Task] = {"rank": partial(self._journal.save, snapshot)} if whole else {}
+        if summary:
+            tasks["summary"] = partial(self.folder.write_summary, summary)
+        with self._lock:  # The loop and the monitor both save, and one may overtake the other.
+            if (order := (snapshot.status != "running", snapshot.wall)) >= self._newest:
+                self._newest = order
+                self._disk.start(**tasks)
+
+    def wait_briefly(self) -> None:
+        """A disk that has once been slow is not waited for again."""
+        self._is_quick = self._is_quick and self._disk.wait(_MOST_SECONDS_IN_THE_RUN)
+
+    def wait_at_the_end(self, snapshot: RankSnapshot) -> None:
+        is_finished = snapshot.status == "finished"
+        patience = _MOST_SECONDS_AT_THE_END if is_finished else _MOST_SECONDS_AFTER_AN_EXCEPTION
+        if not self._disk.wait(patience):
+            warn(
+                f"rank {snapshot.rank} has waited {patience:g} s for the run folder's disk. If the "
+                "process ends before the disk answers, the run's last figures are not saved."
+            )

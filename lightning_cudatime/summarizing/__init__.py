@@ -1,1 +1,0 @@
-"""All ranks' figures into the summary."""

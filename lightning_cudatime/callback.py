@@ -150,7 +150,7 @@ class CudaIterationTimer(Callback):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if adapter := self._adapters.get(trainer):
-            adapter.failures.run(THE_REST, adapter.finish_batch, "train", None, batch)
+            adapter.failures.run(THE_REST, adapter.finish_batch, ("train", None), batch)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if adapter := self._adapters.get(trainer):
@@ -171,7 +171,7 @@ class CudaIterationTimer(Callback):
     ) -> None:
         if adapter := self._adapters.get(trainer):
             adapter.failures.run(
-                THE_REST, adapter.finish_batch, "validation", dataloader_idx, batch
+                THE_REST, adapter.finish_batch, ("validation", dataloader_idx), batch
             )
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -192,7 +192,7 @@ class CudaIterationTimer(Callback):
         dataloader_idx: Loader = None,
     ) -> None:
         if adapter := self._adapters.get(trainer):
-            adapter.failures.run(THE_REST, adapter.finish_batch, "test", dataloader_idx, batch)
+            adapter.failures.run(THE_REST, adapter.finish_batch, ("test", dataloader_idx), batch)
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if adapter := self._adapters.get(trainer):
@@ -212,7 +212,7 @@ class CudaIterationTimer(Callback):
         dataloader_idx: Loader = None,
     ) -> None:
         if adapter := self._adapters.get(trainer):
-            adapter.failures.run(THE_REST, adapter.finish_batch, "predict", dataloader_idx, batch)
+            adapter.failures.run(THE_REST, adapter.finish_batch, ("predict", dataloader_idx), batch)
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if adapter := self._adapters.get(trainer):

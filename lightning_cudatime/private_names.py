@@ -17,10 +17,11 @@ NEEDED_FOR = {
     "_logger_connector": f"the progress bar, the cost of self.log, {_MONITORS}",
     "_plugin_to_compute_dtype": "MFU",
     "_progress_bar_metrics": "the values in the progress bar",
-    "_results": "the note on waits inside self.log, and naming the values that the bar reads",
+    "_results": "a cheap epoch's end, the note on waits in self.log, and naming the bar's values",
     "_run_sanity_check": "naming the sanity check's cost",
     "_run_stage": "the last save after an exception in a spawned process",
     "_should_accumulate": "telling a batch that only accumulates gradients from an update",
+    "update_metrics": "a cheap epoch's end",
     "_wrap_closure": "telling a manual optimizer's closure from its update",
     # torch
     "_MultiProcessingDataLoaderIter": _PREFETCH,

@@ -51,7 +51,7 @@ def play(library, seed, iterations):
         *(lambda: recorder.relabel(chance.choice(MARKED)), lambda: recorder.fold(*MARKED[-2:])),
         *(
             lambda: recorder.begin(COLUMNS[LOADER_START]),
-            lambda: recorder.leave_call(1),
+            recorder.bind_leave_call(1),
             recorder.end,
         ),
     ]
@@ -69,14 +69,14 @@ def play(library, seed, iterations):
     for step in range(iterations):
         recorder.begin(MARKED[0])
         for phase in chance.sample(MARKED, 8):
-            recorder.mark(phase)
-            recorder.enter_call(callee := chance.randrange(2))
+            recorder.bind_mark(phase)()
+            recorder.bind_enter_call(callee := chance.randrange(2))()
             if chance.random() < 0.02:
                 chance.choice(mistakes)()
             chance.choice([recorder.enter_region, recorder.leave_region])(len(COLUMNS) + step % 3)
             driver.sim_pass(chance.choice([0, 10**5, 10**5, 10**8 * (step % 40 == 9)]))
             driver.sim_enqueue(0, None, 0, chance.randrange(10**6))
-            recorder.leave_call(callee)
+            recorder.bind_leave_call(callee)()
         recorder.count(SERIES)
         recorder.set_step(step)
         recorder.end_row(step)

@@ -18,7 +18,7 @@ from lightning_cudatime.measure import torch_internals
 
 PROBES = [torch_internals, ddp, adapter, events, trainer]
 # The names that one rank alone does not use
-AMONG_RANKS = ["_broadcast_sigterm_tensor", "_get_default_store", "_results", "_sync_buffers"]
+AMONG_RANKS = ["_broadcast_sigterm_tensor", "_get_default_store", "_sync_buffers"]
 PACKAGE = Path(lightning_cudatime.__file__).parent
 PASSING_CALLS_ON = ("<", contextlib.__file__, functools.__file__)
 _DECLARATIONS = (Path(__file__).parents[1] / "csrc/clocks/driver.h").read_text()

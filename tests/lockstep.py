@@ -32,9 +32,9 @@ class _Rank:
     def work(self, place, ms):
         self.recorder.mark(COLUMNS[PHASE_OF[place]])
         if place == "callback":
-            self.recorder.enter_call(0)
+            self.recorder.bind_enter_call(0)()
         self.now += round(ms * 1e6)
-        self.recorder.leave_call(0)
+        self.recorder.bind_leave_call(0)()
 
 
 def _meet(ranks, ms=0):

@@ -265,13 +265,13 @@ def test_region_across_iterations_counts_in_neither(world):
 
 def test_calls_that_overlap_or_lack_a_start(world):
     recorder = world.recorder()
-    recorder.leave_call(3)
-    recorder.enter_call(1)
+    recorder.bind_leave_call(3)()
+    recorder.bind_enter_call(1)()
     world.host(2)
-    recorder.enter_call(2)
-    recorder.leave_call(1)
+    recorder.bind_enter_call(2)()
+    recorder.bind_leave_call(1)()
     world.host(5)
-    recorder.leave_call(2)
+    recorder.bind_leave_call(2)()
     calls = {key: Statistic(*it).sum for key, it in recorder.outside_calls().items()}
     assert calls == {(1, True): 2 * MS, (2, True): 5 * MS}
 

@@ -32,7 +32,11 @@ def test_each_private_name_has_its_consequence():
     patches = (it for it in nodes if isinstance(it, ast.List | ast.Call))
     arguments = (part for it in patches for part in getattr(it, "args", getattr(it, "elts", [])))
     names |= {it.value for it in arguments if isinstance(it, ast.Constant)}
-    private = {name for name in names - ours if re.fullmatch(r"_[A-Za-z]\w*|skip_code", str(name))}
+    private = {
+        name
+        for name in names - ours
+        if re.fullmatch(r"_[A-Za-z]\w*|skip_code|update_metrics", str(name))
+    }
     # torch's whole core, a name with a public twin, and Python's own documented ones
     private -= {"_C", "_cuda_getCurrentRawStream", "_exit", "_fields", "_replace"}
     assert private == NEEDED_FOR.keys()

@@ -130,6 +130,12 @@ void bind_statistics(py::module_& module) {
       });
 }
 
+// The method with its argument, for what each iteration calls. Converting them takes longer.
+template <void (Recorder::*method)(std::size_t)>
+py::cpp_function bound(const py::object& owner, std::size_t argument) {
+  return py::cpp_function([owner, &it = owner.cast<Recorder&>(), argument] { (it.*method)(argument); });
+}
+
 // Results are copied before they become Python objects. Making those can start a garbage
 // collection, which calls back into the recorder.
 void bind_recorder(py::module_& module) {
@@ -144,6 +150,7 @@ void bind_recorder(py::module_& module) {
            "rules"_a = HistoryRules{})
       .def("begin", &Recorder::begin)
       .def("mark", &Recorder::mark)
+      .def("bind_mark", bound<&Recorder::mark>)
       .def("relabel", &Recorder::relabel)
       .def("fold", &Recorder::fold)
       .def("count", &Recorder::count)
@@ -153,8 +160,8 @@ void bind_recorder(py::module_& module) {
       .def("enter_region", &Recorder::enter_region)
       .def("leave_region", &Recorder::leave_region)
       .def("missed_regions", &Recorder::missed_regions)
-      .def("enter_call", &Recorder::enter_call)
-      .def("leave_call", &Recorder::leave_call)
+      .def("bind_enter_call", bound<&Recorder::enter_call>)
+      .def("bind_leave_call", bound<&Recorder::leave_call>)
       .def("wait_for_driver",
            [](Recorder& it) { without_gil([&] { return it.wait_for_driver(), true; }); })
       .def("read_finished_marks", &Recorder::read_finished_marks)

@@ -72,6 +72,7 @@ class Job:
         self.replay = next(it.replay for it in self._replayed if not it.straggling)
         self.typical = self.replay.rank
         self._add_extras()
+        self._periods: dict[frozenset[Cause], float] = {}
         self.iter_time = self.period(())
 
     def causes(self) -> list[Cause]:
@@ -90,6 +91,11 @@ class Job:
 
     def period(self, fixed: Collection[Cause]) -> float:
         """The steady `iter_time` without those causes."""
+        if (known := frozenset(fixed)) not in self._periods:
+            self._periods[known] = self._period(known)
+        return self._periods[known]
+
+    def _period(self, fixed: Collection[Cause]) -> float:
         ranks = [rank for rank in self._replayed if rank.straggling not in fixed]
         usual = max(rank.seconds - rank.replay.gain(fixed) for rank in ranks)
         # Two stragglers on either side of a wait also wait for each other, until one is mended.

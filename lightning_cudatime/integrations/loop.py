@@ -36,6 +36,7 @@ class Pass:
     stage: str
     iterator: Iterator[Any]
     is_new: bool = True
+    unseen: int = 0  # How many of its next batches `Inputs` need not be shown
 
 
 class LoopAdapter:
@@ -115,7 +116,11 @@ class LoopAdapter:
         )
         self._fetches[of.stage] += 1
         session.work.count((of.stage, None), batch)
-        self.failures.run(INPUTS, session.inputs[of.stage].see, batch, lambda: [of.iterator])
+        if of.unseen:
+            of.unseen -= 1
+        else:
+            see = session.inputs[of.stage].see
+            of.unseen = self.failures.run(INPUTS, see, batch, lambda: [of.iterator]) or 0
         if session.recorder.age() >= session.next_poll:
             self._write_rows()
 

@@ -19,8 +19,6 @@ class Patch:
     thread, whose work takes no time from the loop, or the patch is a copy or has been removed.
     """
 
-    _thread: int | None = None
-
     def __init__(self, until: ExitStack, owner: object, name: str) -> None:
         self._owner: Any = owner
         self._name = name
@@ -30,7 +28,7 @@ class Patch:
         with suppress(AttributeError):
             delattr(owner, name)
             self._shadowed = self._method
-        self._thread = get_ident()
+        self._thread: int | None = get_ident()
         setattr(owner, name, self.call)
         until.callback(self._remove)
 
@@ -53,7 +51,7 @@ class Patch:
         return {"_owner": self._owner, "_name": self._name, "_shadowed": self._shadowed}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _thread=None)
         self._method = self._shadowed or getattr(type(self._owner), self._name).__get__(self._owner)
 
 
@@ -72,17 +70,17 @@ class CallPatch(Patch):
 
 
 class ArgumentPatch(Patch):
-    """Shows each call's first argument to a function, which must not raise."""
+    """Shows a call's first argument to a function, which gives a number of calls to skip."""
 
     def __init__(
-        self, until: ExitStack, owner: object, name: str, see: Callable[[Any], object]
+        self, until: ExitStack, owner: object, name: str, see: Callable[[Any], int | None]
     ) -> None:
-        self._see = see
+        self._see, self._to_skip = see, 0
         super().__init__(until, owner, name)
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and get_ident() == self._thread and args:
-            self._see(args[0])
+            self._to_skip = self._to_skip - 1 if self._to_skip else self._see(args[0]) or 0
         return self._method(*args, **kwargs)
 
 

@@ -41,14 +41,19 @@ class Inputs:
         self._loaders = list(map(_settings, loaders))
         self._has_workers = any(loader.num_workers for loader in self._loaders)
 
-    def see(self, batch: Any, iterators: Callable[[], Iterable[Any]]) -> None:
-        """The batch must still be in the host's memory."""
+    def see(self, batch: Any, iterators: Callable[[], Iterable[Any]]) -> int:
+        """Takes a batch in the host's memory. Gives how many of the next it need not be shown."""
         self._batches += 1
         if self._batches <= _FIRST_BATCHES or self._batches % _BATCH_INTERVAL == 0:
             self._weigh(batch)
         if self._has_workers and (prefetched := torch_internals.prefetched(iterators())):
             self._fetches[prefetched] += 1
             self._recent_fetches.append(prefetched)
+        if self._has_workers or self._batches < _FIRST_BATCHES:
+            return 0
+        unseen = -(self._batches + 1) % _BATCH_INTERVAL
+        self._batches += unseen
+        return unseen
 
     def prefetch_shares(self) -> tuple[Shares, Shares]:
         """Of all fetches, and of the recent ones."""

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ContextDecorator
 from dataclasses import dataclass
 
-from lightning_cudatime._core import Recorder
 from lightning_cudatime.failures import TIMING, Failures
 
 Event = Callable[[], object]
@@ -14,30 +13,24 @@ Event = Callable[[], object]
 
 @dataclass(eq=False)
 class Listener(ContextDecorator):
-    """A `with` block that never raises. An iteration enters two dozen, so it is kept flat."""
+    """A `with` block that never raises. Each iteration enters a dozen, so it calls no helper."""
 
-    recorder: Recorder
     failures: Failures
-    on_start: Event | None
-    on_stop: Event | None
-    callee: int | None  # Whose call it is. That lies inside both events, in the right phase.
+    on_start: Sequence[Event]
+    on_stop: Sequence[Event]
     name: str
 
     def __enter__(self) -> str:
         try:
-            if self.on_start and self.failures.is_timing:
-                self.on_start()
-            if self.callee is not None:
-                self.recorder.enter_call(self.callee)
+            for event in self.on_start if self.failures.is_timing else ():
+                event()
         except Exception as error:  # noqa: BLE001
             self.failures.report(TIMING, error)
         return self.name
 
     def __exit__(self, kind: object = None, value: object = None, traceback: object = None) -> None:
         try:
-            if self.callee is not None:
-                self.recorder.leave_call(self.callee)
-            if self.on_stop and self.failures.is_timing:
-                self.on_stop()
+            for event in self.on_stop if self.failures.is_timing else ():
+                event()
         except Exception as error:  # noqa: BLE001
             self.failures.report(TIMING, error)

@@ -41,7 +41,9 @@ class Marker:
     def __init__(self, recorder: Recorder, failures: Failures, steps: Counter[SeriesKey]) -> None:
         """`steps` has how many batches each loader has run before: the x-axis of its rows."""
         self._recorder, self._failures, self._steps = recorder, failures, steps
-        self._mark = recorder.mark
+        self._mark = {
+            name: recorder.bind_mark(column) for name, column in COLUMNS.items() if column
+        }
         self.stage: str | None = None
         self.position = OUTSIDE
         self.row_interval = 0  # 0 where no rows are wanted
@@ -80,7 +82,7 @@ class Marker:
     def begin(self, phase: str) -> None:
         """Starts an iteration, unless the open one still waits for its batch."""
         if self.position == FETCHING:
-            self._mark(COLUMNS[phase])
+            self._mark[phase]()
         elif self.stage:
             self._recorder.begin(COLUMNS[phase])
             self.position, self._batches = FETCHING, None
@@ -100,7 +102,12 @@ class Marker:
     def prepare(self, phase: str) -> None:
         """Marks work on the batch that has just been fetched, such as its transfer."""
         if self.position == FETCHING:
-            self._mark(COLUMNS[phase])
+            self._mark[phase]()
+
+    def stop_preparing(self) -> None:
+        if self.position == FETCHING:
+            self._mark[BEFORE_STEP]()
+            self.position, self._phase = HAS_BATCH, BEFORE_STEP
 
     def start_batch(self, phase: str = BEFORE_STEP) -> None:
         """The batch is there. If no fetch was heard, this starts the iteration."""
@@ -116,7 +123,7 @@ class Marker:
             self._phase = FORWARD if self.stage == "train" else COMPUTE
             if self._gradients:
                 self._gradients.start_step()
-            self._mark(COLUMNS[self._phase])
+            self._mark[self._phase]()
 
     def start_forward(self) -> None:
         if self._phase != FORWARD:
@@ -148,7 +155,7 @@ class Marker:
                 # Beside so many updates that take no time, each real one would look like a stall.
                 self._recorder.fold(COLUMNS[OPTIMIZER], COLUMNS[BACKWARD])
             self.position, self._phase = PAST_STEP, AFTER_STEP
-            self._mark(COLUMNS[AFTER_STEP])
+            self._mark[AFTER_STEP]()
 
     # Blocks, which may nest
 
@@ -161,7 +168,7 @@ class Marker:
                 self._gradients.start_step()
             self.position, self._phase = PAST_STEP, then
         self._blocks.append(COMPUTE if phase in STEP and self.stage != "train" else phase)
-        self._mark(COLUMNS[self._blocks[-1]])
+        self._mark[self._blocks[-1]]()
         if self._blocks[-1] == BACKWARD and self._gradients:
             self._gradients.start_backward()
 
@@ -169,7 +176,7 @@ class Marker:
         if self._blocks:
             if self._blocks.pop() == BACKWARD and self._gradients:
                 self._gradients.stop_backward()
-            self._mark(COLUMNS[self._blocks[-1] if self._blocks else self._phase])
+            self._mark[self._blocks[-1] if self._blocks else self._phase]()
 
     def relabel(self, phase: str) -> None:
         """The time since the last mark belongs to that phase after all."""
@@ -225,13 +232,13 @@ class Marker:
 
     def _begin_in_every_phase(self) -> None:
         self._recorder.begin(COLUMNS[DATA])
-        for column in [*filter(None, COLUMNS.values()), COLUMNS[OTHER]]:
-            self._mark(column)
+        for phase in [*self._mark, OTHER]:
+            self._mark[phase]()
 
     def _go_on(self, phase: str) -> bool:
         """To a part of a training step. Says whether the iteration is in one."""
         if self.position != IN_STEP or self._phase == COMPUTE:
             return False
-        self._mark(COLUMNS[phase])
+        self._mark[phase]()
         self._phase, self._may_be_forward = phase, False
         return True

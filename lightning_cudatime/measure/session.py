@@ -99,8 +99,13 @@ class Session:
         callee: Callee | None = None,
         name: str = "",
     ) -> Listener:
-        number = self.callees.setdefault(callee, len(self.callees)) if callee else None
-        return Listener(self.recorder, self.failures, on_start, on_stop, number, name)
+        """The callee's call lies inside both events, so that it counts for the right phase."""
+        starts, stops = list(filter(None, [on_start])), list(filter(None, [on_stop]))
+        if callee:
+            number = self.callees.setdefault(callee, len(self.callees))
+            starts.append(self.recorder.bind_enter_call(number))
+            stops.insert(0, self.recorder.bind_leave_call(number))
+        return Listener(self.failures, starts, stops, name)
 
     def describe_loaders(self, stage: str, loaders: Iterable[Any]) -> Inputs:
         """Call it when a loop over them starts."""

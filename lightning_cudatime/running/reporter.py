@@ -33,6 +33,8 @@ _SHARE_TO_ANNOUNCE, _LEAST_TIMES_TO_ANNOUNCE = 0.2, 2
 
 # For more, the summary takes over half a second. The monitor and the run's end still make it.
 _MOST_RANKS_TO_SUM_UP_EPOCHS = 1024
+# After so many, one epoch a second on average, or a run of tiny epochs would do little else.
+_FREE_EPOCHS = 8
 
 
 class Ending(NamedTuple):
@@ -67,6 +69,7 @@ class Reporter:
         self._rounds: Iterator[float] | None = None
         self._next_round = 0.0
         self._told: set[tuple[object, ...]] = set()
+        self._summed_up_epochs = 0
         self._has_ended = False
         self.before_printing: Callable[[], object] = lambda: None
 
@@ -86,7 +89,9 @@ class Reporter:
 
     def finish_epoch(self) -> None:
         is_small = self._session.identity.world_size <= _MOST_RANKS_TO_SUM_UP_EPOCHS
-        if self._saver and self._leads and is_small and (own := self.snapshot()):
+        is_due = self._summed_up_epochs < _FREE_EPOCHS + self._session.recorder.age() / 1e9
+        if self._saver and self._leads and is_small and is_due and (own := self.snapshot()):
+            self._summed_up_epochs += 1
             self._saver.save(own, self.summary(own), whole=False)
             self._saver.wait_briefly()
 

@@ -112,6 +112,12 @@ class _StartOrStop(Patch):
             self._tell(listener)
 
 
+class _Unheard:
+    """Half of Lightning's actions need no listener. This `with` block runs no Python at all."""
+
+    __enter__ = __exit__ = "".format  # It takes any arguments, and gives nothing true.
+
+
 class _Profile(Patch):
     """For a profiler that does nothing: hands out the action's listener in place of a generator.
 
@@ -120,6 +126,7 @@ class _Profile(Patch):
 
     def __init__(self, until: ExitStack, owner: Any, listeners: Listeners) -> None:
         self._listeners, self._start = listeners, owner.start
+        self._known: dict[str, Listener | _Unheard] = {}
         super().__init__(until, owner, "profile")
 
     def call(self, action_name: str) -> Any:
@@ -129,4 +136,13 @@ class _Profile(Patch):
             or self._owner.start is not self._start
         ):
             return self._method(action_name)
-        return self._listeners(action_name) or self._method(action_name)
+        if action_name in self._known:
+            return self._known[action_name]
+        if not (listener := self._listeners(action_name)):
+            return self._method(action_name)
+        if len(self._known) < _MOST_KNOWN_NAMES:
+            is_unheard = str(action_name).startswith("[") and not (
+                listener.on_start or listener.on_stop
+            )
+            self._known[action_name] = _Unheard() if is_unheard else listener
+        return listener

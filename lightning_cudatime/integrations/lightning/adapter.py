@@ -15,7 +15,7 @@ from lightning_cudatime.integrations.lightning.events import TrainerEvents
 from lightning_cudatime.integrations.lightning.namespaces import package_of
 from lightning_cudatime.integrations.lightning.publishing import Publisher
 from lightning_cudatime.integrations.patches import ErrorPatch
-from lightning_cudatime.model.phases import Loader, SeriesKey
+from lightning_cudatime.model.phases import SeriesKey
 from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.options import Options
 from lightning_cudatime.private_names import IF_PRESENT
@@ -73,13 +73,21 @@ class TrainerAdapter:
         if not self._trainer.sanity_checking:
             self._events.start_evaluation(stage)
 
-    def finish_batch(self, stage: str, loader: Loader, batch: Any) -> None:
-        if stage != "train" and self._trainer.sanity_checking:
+    def finish_batch(self, series: SeriesKey, batch: Any) -> None:
+        if series[0] == "train":
+            batches, self._batches = self._batches, None
+        elif self._trainer.sanity_checking:
             return
-        self.failures.run(TIMING, self._count_batch, (stage, loader), batch)
+        else:
+            batches = self.failures.run(TIMING, self._finish_evaluation_batch, series)
+        if batches:
+            self._session.work.count(series, batch, batches)
+        elif batches is None and self.failures.is_timing:
+            cause = f"a {series[0]} batch ended that the profiler found at setup was not told of"
+            self.failures.report(TIMING, RuntimeError(cause))
         if not self.failures.is_timing:
-            times = self._marker.drop_batch((stage, loader))
-            if stage == "train" and self._options.on_step:
+            times = self._marker.drop_batch(series)
+            if series[0] == "train" and self._options.on_step:
                 self._publisher.show_live(times, from_run_clock=False)
 
     def finish_epoch(self, stage: str) -> None:
@@ -138,19 +146,12 @@ class TrainerAdapter:
                 if self._recorder.age() >= self._next_settings:
                     self._note_settings()
 
-    def _count_batch(self, series: SeriesKey, batch: Any) -> None:
-        if series[0] == "train":
-            batches, self._batches = self._batches, None
-        elif batches := self._marker.finish_batch(series[1]):
+    def _finish_evaluation_batch(self, series: SeriesKey) -> int | None:
+        if batches := self._marker.finish_batch(series[1]):
             self._marker.number_batch(series)
             if self._recorder.age() >= self._session.next_poll:
                 self._write_rows()
-        if batches:
-            self._session.work.count(series, batch, batches)
-        elif batches is None:
-            raise RuntimeError(
-                f"a {series[0]} batch ended that the profiler found at setup was not told of"
-            )
+        return batches
 
     def _settle(self, stage: str) -> None:
         self._session.wait_for_device()

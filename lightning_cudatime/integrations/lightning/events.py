@@ -23,7 +23,7 @@ from lightning_cudatime.integrations.patches import ArgumentPatch, CallPatch
 from lightning_cudatime.measure import torch_internals
 from lightning_cudatime.measure.inputs import INPUTS
 from lightning_cudatime.measure.listener import Event, Listener
-from lightning_cudatime.measure.marker import FETCHING, HAS_BATCH, IN_STEP
+from lightning_cudatime.measure.marker import HAS_BATCH, IN_STEP
 from lightning_cudatime.measure.session import Callee, Session
 from lightning_cudatime.model.phases import AUGMENT, STEP_SYNC, TRANSFER
 from lightning_cudatime.private_names import IF_PRESENT
@@ -43,7 +43,7 @@ class TrainerEvents:
         self._marker, self._on_loop = session.marker, on_loop
         self._step_patches = session.cleanup.enter_context(ExitStack())
         self._loop_patches = session.cleanup.enter_context(ExitStack())
-        self._in_training_loop = self._augments = False
+        self._in_training_loop = False
         self._heard: set[str | None] = set()
         self._on_action: dict[str | None, tuple[Event | None, Event | None]] = {}
 
@@ -52,13 +52,14 @@ class TrainerEvents:
         start_update: Event = marker.start_update
         if trainer.strategy.handles_gradient_accumulation:
             start_update = self._start_update_unless_accumulating
+        augments = of_trainer.overrides(trainer, "on_after_batch_transfer")
         # What happens at each action's start and stop
         self._on_action = {
             "training loop": (self._start_training, self._stop_training),
             "validation's zero_grad": (marker.end_iteration, None),  # The first sign of validation
             "fetch": (marker.start_fetch, self._stop_fetch),
-            "transfer": (partial(marker.prepare, TRANSFER), self._stop_transfer),
-            "augment": (self._start_augment, None),
+            "transfer": (partial(marker.prepare, TRANSFER), marker.stop_preparing),
+            "augment": (partial(marker.prepare, AUGMENT) if augments else None, None),
             "batch start hook": (marker.start_batch, None),
             "step": (marker.start_step, marker.stop_step),
             "training_step": (marker.start_forward, None),
@@ -136,7 +137,6 @@ class TrainerEvents:
     def _start_loop(self, stage: str) -> None:
         trainer, session = self._trainer, self._session
         self._on_loop()
-        self._augments = of_trainer.overrides(trainer, "on_after_batch_transfer")
         inputs = session.describe_loaders(stage, of_trainer.loaders(trainer, stage))
         inputs.has_hook = of_trainer.overrides(trainer, "on_before_batch_transfer")
         inputs.cast_for = of_trainer.precision_that_casts_batches(trainer)
@@ -195,11 +195,3 @@ class TrainerEvents:
         """DeepSpeed has the optimizer's hooks run in every batch."""
         if not of_trainer.only_accumulates(self._trainer):
             self._marker.start_update()
-
-    def _start_augment(self) -> None:
-        if self._augments:
-            self._marker.prepare(AUGMENT)
-
-    def _stop_transfer(self) -> None:
-        if self._marker.position == FETCHING:
-            self._marker.start_batch()

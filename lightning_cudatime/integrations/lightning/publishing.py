@@ -86,7 +86,7 @@ class Publisher:
             logged = {for_loggers(name): _tensor(value) for name, value in values.items()}
             self._epoch_keys.update(logged)
             if loader is None:
-                self._log(logged)
+                self._log(stage, logged)
             else:
                 of_trainer.loader_result(self._trainer, stage, loader).update(logged)
 
@@ -101,10 +101,14 @@ class Publisher:
         monitors = of_trainer.callback_metrics(self._trainer)
         monitors.update({name: _tensor(value) for name, value in values.items()})
 
-    def _log(self, values: Mapping[str, torch.Tensor]) -> None:
+    def _log(self, stage: str, values: Mapping[str, torch.Tensor]) -> None:
         # Without per-step values, the bar shows the epoch's means in their place.
         fills_bar = self._options.prog_bar and not self._options.on_step
-        for name, value in values.items():
+        # `self.log` takes half a millisecond a key. Its first call readies the epoch's results, and
+        # keys that they already know can then be given their values directly.
+        for place, (name, value) in enumerate(values.items()):
+            if place and of_trainer.update_logged(self._trainer, stage, name, value):
+                continue
             self._trainer.lightning_module.log(
                 name,
                 value,

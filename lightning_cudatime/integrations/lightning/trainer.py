@@ -211,6 +211,16 @@ def progress_bar_metrics(trainer: Trainer) -> dict[str, float]:
     return {}
 
 
+def update_logged(trainer: Trainer, stage: str, name: str, value: torch.Tensor) -> bool:
+    """Gives a new value to a key that an epoch-end hook has logged before, if one has."""
+    with IF_PRESENT:
+        results = trainer._results
+        if results is not None and (key := f"on_{stage}_epoch_end.{name}") in results:
+            results.update_metrics(key, value, 1)
+            return True
+    return False
+
+
 def loader_result(trainer: Trainer, stage: str, loader: int) -> dict[str, torch.Tensor]:
     """What the ending evaluation will log, print and return for one of several loaders.
 

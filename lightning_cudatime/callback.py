@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from pytorch_lightning import LightningModule, Trainer
 
 
+# Lightning puts these methods of the model on each callback, anew for each run.
+_MODELS_METHODS = ("log", "log_dict")
+
+
 class _Shared:
     """What a timer has in common with its copies. Some frameworks train with a deep copy."""
 
@@ -120,7 +124,8 @@ class CudaIterationTimer(Callback):
 
     # A run holds native handles, so a copy or a pickle starts without any.
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_adapters", "_steps")}
+        left_out = ("_adapters", "_steps", *_MODELS_METHODS)
+        return {name: it for name, it in vars(self).items() if name not in left_out}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({"_of_copies": _Shared()} | state)  # The first release's pickles lack it.
@@ -139,12 +144,14 @@ class CudaIterationTimer(Callback):
         if adapter := self._adapters.get(trainer):
             adapter.failures.run(THE_REST, adapter.finish)
             adapter.failures.run(THE_REST, self._close, trainer, None)
+            adapter.failures.run(THE_REST, self._release_model)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         if adapter := self._adapters.get(trainer):  # Lightning calls no teardown after this.
             adapter.failures.run(THE_REST, self._close, trainer, exception)
+            adapter.failures.run(THE_REST, self._release_model)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -217,6 +224,11 @@ class CudaIterationTimer(Callback):
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if adapter := self._adapters.get(trainer):
             adapter.failures.run(THE_REST, adapter.finish_epoch, "predict")
+
+    def _release_model(self) -> None:
+        """A timer is often kept for its summary, and must not keep the model's memory."""
+        for name in () if self._adapters else _MODELS_METHODS:
+            vars(self).pop(name, None)
 
     def _close(self, trainer: Trainer, error: BaseException | None) -> None:
         if adapter := self._adapters.pop(trainer, None):

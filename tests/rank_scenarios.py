@@ -11,6 +11,7 @@ from datetime import timedelta
 from functools import partial
 from inspect import signature
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
 
 from jobs import Loader, MemoryLogger, Model, Stream, hooks, make_trainer, timer_warnings
-from lightning_cudatime import CudaIterationTimer, region
+from lightning_cudatime import CudaIterationTimer, LoopTimer, region
 from lightning_cudatime.measure.session import Session
 from simulator.virtual_time import CudaWorld, gpu, host
 
@@ -312,6 +313,21 @@ def counts_collectives(world):
         trainer = ddp_trainer(CudaIterationTimer(), report, max_epochs=2, log_every_n_steps=1)
         trainer.fit(Model(), Stream(5))  # Lightning would all-reduce a length.
     return trainer
+
+
+@scenario
+def plain_loop_in_a_subgroup(world):
+    """Rank 0 is a group of its own, and runs more epochs than the others."""
+    size = torch.distributed.get_world_size()
+    groups = [torch.distributed.new_group(ranks) for ranks in ([0], list(range(1, size)))]
+    logger = MemoryLogger()
+    options = {"process_group": groups[RANK > 0], "log_fn": logger.log_metrics}
+    with LoopTimer(torch.nn.Linear(1, 1), dirpath=f"group {RANK > 0}", **options) as timer:
+        for _ in range(1 if RANK else 2):
+            for _ in timer.wrap(range(4)):
+                gpu(10 * (RANK + 1))
+            values = {key: torch.tensor(it) for key, it in timer.finish_epoch().items()}
+    return SimpleNamespace(callbacks=[timer], callback_metrics=values, logger=logger)
 
 
 def play(function, driver_library):

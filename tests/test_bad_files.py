@@ -105,6 +105,25 @@ def test_brackets_and_digits_in_text_are_text():
     assert load("run").notes == [note]
 
 
+@pytest.mark.parametrize("place", ["run", "."])
+def test_large_summary_of_another_program_is_passed_over_unparsed(place):
+    Path(place, "summary.json").write_text(json.dumps({"rows": [[]] * 10**6}))
+    tracemalloc.start()
+    try:
+        result = command("report", place)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert (result.status, "not written by lightning-cudatime" in result.words) == (0, True)
+    assert load(place).stages == load(FINISHED).stages
+    assert peak < 40e6  # Parsed, it would take 70 MB.
+
+
+def test_small_summary_of_another_program_beside_a_run_is_passed_over():
+    Path("summary.json").write_text('{"accuracy": 0.9}')
+    assert load(".") == load(FINISHED)
+
+
 def test_summary_past_the_limit_is_not_read():
     with SUMMARY.open("wb") as file:
         file.truncate(257 << 20)

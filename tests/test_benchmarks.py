@@ -1,5 +1,6 @@
 """The benchmarks run, and can give a wrong mark. What they measure is no matter for a test."""
 
+import re
 import subprocess
 import sys
 import time
@@ -40,9 +41,12 @@ def test_verdict_must_be_right_in_every_part(findings, is_right):
 
 def test_one_case_from_start_to_end():
     command = [sys.executable, SCRIPT, "--only", "slow transfer"]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
-    assert "transfer_bound transfer_time" in printed
-    assert "Predictions within 10%" in printed
+    job = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    assert "Right verdicts: 1 of 1" in job.stdout
+    row = re.search(r"transfer_bound transfer_time +right +(\S+) +(\S+) +(\S+)%", job.stdout)
+    predicted, measured, error = map(float, row.groups())
+    assert error == pytest.approx(100 * (predicted / measured - 1), abs=0.5)
+    assert job.returncode == ("Predictions within 10%: 1 of 1" not in job.stdout)
 
 
 def test_gpu_harness_goes_on_after_a_failure_and_a_hang_and_keeps_its_deadline():

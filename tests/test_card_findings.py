@@ -445,5 +445,5 @@ def test_phase_on_an_idle_side_stream_keeps_the_lead(cuda):
             with timer.phase("forward"):
                 gpu(20)
                 host(20)
-    legs = timer.summary().ranks[0].stages["train"].steady.legs
-    assert [leg.lead for leg in legs.values()] == [pytest.approx(0.05)] * len(legs)
+    phases = timer.summary().ranks[0].stages["train"].steady.legs
+    assert [it.lead for it in phases.values()] == [pytest.approx(0.05)] * len(phases)

@@ -82,6 +82,8 @@ def test_slow_step_that_keeps_coming_back_is_no_noise(cpu):
 def test_run_too_short_to_judge(cpu):
     result = verdict([10] * 20, [50, 50])
     assert (result.status, result.words.endswith("Not judged.")) == (0, True)
+    assert "--fail-above has not judged" in result.err
+    assert verdict([10] * 20, [10] * 20).err == ""
 
 
 def test_each_phase_has_its_change_and_its_noise(cpu):

@@ -123,6 +123,16 @@ def test_logger_with_its_own_arguments_is_called_as_before(cpu):
     assert answers == ["x"]
 
 
+def test_logger_whose_save_raises_after_a_row_that_is_only_ours(cpu):
+    class Full(MemoryLogger):
+        def save(self):
+            if self.rows and "train/iterations" in self.rows[-1][1]:
+                self.rows.clear()
+                raise OSError("quota exceeded")
+
+    assert survives("writing to Full failed", logger=Full()).state.finished
+
+
 def test_logger_that_raises_on_the_users_own_row_ends_the_run_as_it_would(cpu):
     class Broken(MemoryLogger):
         def log_metrics(self, metrics, step=None):

@@ -91,8 +91,8 @@ def kinds(summary):
 
 
 def usual_iteration(summary):
-    legs = summary.ranks[0].stages["train"].steady.legs
-    return sum(leg.device for leg in legs.values())
+    phases = summary.ranks[0].stages["train"].steady.legs
+    return sum(it.device for it in phases.values())
 
 
 def only(summary, kind):

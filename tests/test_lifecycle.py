@@ -7,6 +7,7 @@ import json
 import pickle
 import subprocess
 import sys
+import weakref
 from contextlib import suppress
 from pathlib import Path
 
@@ -141,6 +142,30 @@ def test_nothing_keeps_the_run_alive(cpu, fails):
     with suppress(ZeroDivisionError):
         trainer.fit(Model(), Loader(2), [Loader(1), Loader(1)])
     assert (gc.callbacks, regions._running) == (collectors, [])
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_kept_timer_lets_the_model_go(either_clock, fails):
+    timer, model = CudaIterationTimer(dirpath="run"), Model([10] * (2 - fails))
+    with suppress(IndexError):
+        make_trainer(timer).fit(model, Loader(2), Loader(1))
+    left = weakref.ref(model)
+    del model
+    gc.collect()
+    assert (left(), timer.summary().status) == (None, "interrupted" if fails else "finished")
+
+
+def test_timer_gives_the_summary_of_the_copy_that_a_framework_trains_with(cpu):
+    timer = CudaIterationTimer()
+    fit(Model(), Loader(3), callbacks=[copy.deepcopy(timer)])
+    assert timer.summary().stages["train"].iterations == 3
+
+
+def test_timer_whose_pickle_has_run_says_where_the_run_is(cpu):
+    timer = CudaIterationTimer(dirpath="runs/a")
+    fit(Model(), Loader(3), callbacks=[through_pickle(timer)])
+    with pytest.raises(RuntimeError, match=r"pass 'runs/a' to lightning_cudatime\.load"):
+        timer.summary()
 
 
 def test_stochastic_weight_averaging(cpu):

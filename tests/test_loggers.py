@@ -11,7 +11,7 @@ import pytorch_lightning as pl
 from pytorch_lightning import loggers
 
 from jobs import Loader, Model, make_trainer, ms
-from lightning_cudatime import CudaIterationTimer, load
+from lightning_cudatime import CudaIterationTimer, load, region
 
 
 class Logs(Model):
@@ -85,13 +85,16 @@ def leveldb_records(data):
             at += -at % block
 
 
-@pytest.mark.parametrize("rows_in", [csv, tensorboard, mlflow, wandb])
-def test_rows(cuda, monkeypatch, rows_in):
+@pytest.fixture(autouse=True)
+def _offline(monkeypatch):
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
     monkeypatch.setenv("WANDB_CONSOLE", "off")
 
+
+@pytest.mark.parametrize("rows_in", [csv, tensorboard, mlflow, wandb])
+def test_rows(cuda, rows_in):
     def series(folder, callback):
         def train(logger):
             trainer = make_trainer(
@@ -119,3 +122,24 @@ def test_rows(cuda, monkeypatch, rows_in):
     assert timed["validation/compute_time_step"] == [(step, ms(5)) for step in (2, 3, 5)]
     assert timed["validation/iterations"] == [(step, 3) for step, _ in timed["score"]]
     assert load("timed").stages["train"].iterations == 16
+
+
+def test_mlflow_takes_any_regions_name_and_loses_none_of_the_users_metrics(cpu):
+    names = ["enc//attn", "enc/attn", "../up", "./here", "a:b[0]", "注意", "解码", "x" * 300]
+
+    class Regions(Model):
+        def training_step(self, batch, batch_idx):
+            self.log("loss", 1.0, on_step=False, on_epoch=True, batch_size=1)
+            for name in names:
+                with region(name):
+                    loss = super().training_step(batch, batch_idx)
+            return loss
+
+    logger = loggers.MLFlowLogger(save_dir="logs", synchronous=False)
+    trainer = make_trainer(timer := CudaIterationTimer(reduce_fx="sum"), logger=logger)
+    trainer.fit(Regions(10), Loader(2))
+    logger.experiment._tracking_client.store.flush_async_logging()
+    logged = logger.experiment.get_run(logger.run_id).data.metrics
+    assert logged["loss"] == 1
+    assert [it for key, it in logged.items() if "region/" in key] == [ms(20)] * len(names)
+    assert set(timer.summary().stages["train"].regions) == set(names)

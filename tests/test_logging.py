@@ -243,3 +243,16 @@ def test_host_clock_is_named(either_clock, monkeypatch):
     monkeypatch.setattr(logging.getLogger(pl.__name__), "handlers", [logging.StreamHandler(said)])
     fit(Model(), Loader(1))
     assert said.getvalue().count("host clock") == (0 if hasattr(either_clock, "driver") else 1)
+
+
+def test_rows_follow_the_users_own_x_axis(either_clock):
+    class CountsSamples(Model):
+        def training_step(self, batch, batch_idx):
+            self.log("step", 100.0 * self.global_step, batch_size=1)
+            self.log("loss", 1.0, batch_size=1)
+            return super().training_step(batch, batch_idx)
+
+    logger = fit(CountsSamples([10, 20, 30, 40]), Loader(4), log_every_n_steps=2)
+    assert logger.steps("loss") == [100, 300]
+    assert logger.series("train/iter_time_step") == [(100, ms(15)), (300, ms(35))]
+    assert logger.steps("train/iter_time_epoch") == [300]

@@ -1,21 +1,25 @@
 """The timer in loops of the user's own, on one rank."""
 
 import copy
+import gc
 import pickle
+import re
 import subprocess
 import sys
 import threading
+import weakref
 from contextlib import suppress
 from functools import partial
 from itertools import cycle, islice
 
 import pytest
 import torch
+from lightning_fabric.utilities import throughput
 from torch._dynamo.testing import CompileCounter
 from torch.utils.data import DataLoader
 
 import loops
-from jobs import Loader, Stream, WholeStep, fit, ms, readable, timer_warnings
+from jobs import Loader, MemoryLogger, Stream, WholeStep, fit, ms, readable, timer_warnings
 from lightning_cudatime import CudaIterationTimer, LoopTimer, load, region
 from lightning_cudatime.reports.style import parts_of
 from lightning_cudatime.timer import _device_of
@@ -330,3 +334,60 @@ def test_weights_that_are_offloaded_under_nccl_are_timed_on_the_gpu(monkeypatch,
     monkeypatch.setattr(torch.distributed, "get_backend", lambda _: backend)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     assert _device_of(torch.nn.Linear(1, 1), None, None) == torch.device(device)
+
+
+def test_rows_are_means_since_the_row_before(either_clock, model):
+    logger = MemoryLogger()
+    with LoopTimer(model, log_fn=logger.log_metrics, log_every_n_steps=2) as timer:
+        for _ in range(2):
+            for batch, forward_ms in zip(timer.wrap(Loader(3)), [10, 30, 70], strict=True):
+                loops.step(timer, model, loops.sgd(model), batch, forward_ms)
+            timer.finish_epoch()
+    expected = [(1, ms(20)), (2, ms(70)), (3, ms(10)), (5, ms(50))]
+    assert logger.series("train/forward_time_step") == expected
+
+
+def test_log_fn_that_fails_costs_only_the_rows(cpu, model):
+    timer = LoopTimer(model, log_fn=lambda row, step: 1 / 0, log_every_n_steps=1)
+    with pytest.warns(RuntimeWarning, match="log_fn failed") as record, timer:
+        list(timer.wrap(Loader(4, fetch_ms=60)))
+    assert (len(timer_warnings(record)), timer.summary().stages["train"].iterations) == (1, 4)
+
+
+@pytest.mark.parametrize(("peak", "mfu"), [(1e6, 0.1), (torch.bfloat16, 0.05), (None, None)])
+def test_mfu(cpu, model, monkeypatch, peak, mfu):
+    monkeypatch.setattr(
+        throughput, "get_available_flops", lambda _, dtype: {torch.bfloat16: 2e6}[dtype]
+    )
+    model.flops_per_batch = 3800
+    with LoopTimer(model, peak_flops=peak) as timer:
+        for batch in timer.wrap(Loader(3)):
+            loops.step(timer, model, loops.sgd(model), batch)
+    assert timer.summary().stages["train"].throughput.mfu == pytest.approx(mfu)
+
+
+@pytest.mark.parametrize(
+    ("argument", "value", "error"),
+    [
+        ("log_fn", "wandb", TypeError),
+        ("log_every_n_steps", 0.5, TypeError),
+        ("log_every_n_steps", 0, ValueError),
+        ("peak_flops", "bf16", TypeError),
+        ("peak_flops", float("nan"), ValueError),
+        ("process_group", [0, 1], TypeError),
+    ],
+)
+def test_bad_option_is_named_and_quoted(model, argument, value, error):
+    with pytest.raises(error, match=f"{argument} must .* not {re.escape(repr(value))}"):
+        LoopTimer(model, **{argument: value})
+
+
+def test_kept_timer_and_loader_let_the_model_go(cpu):
+    model = torch.nn.Linear(4, 1)
+    with LoopTimer(model, dirpath="run") as timer:
+        for batch in (loader := timer.wrap(Loader(2))):
+            loops.step(timer, model, loops.sgd(model), batch)
+    left = weakref.ref(model)
+    del model
+    gc.collect()
+    assert (left(), len(list(loader)), timer.summary().status) == (None, 2, "finished")

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from on_gpu import QUICK_BUILD
+from saved_runs import FORMAT_1
 
 ROOT = Path(__file__).parents[1]
 PIP_INSTALL = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", "site"]
@@ -78,3 +79,15 @@ def test_git_url(source):
         run(*git, *command)
     run(*PIP_INSTALL, f"git+{Path(source).resolve().as_uri()}")
     assert_installed_copy_trains()
+
+
+def test_reader_needs_no_torch_and_no_compiler(source):
+    run(sys.executable, "-m", "venv", "--without-pip", "laptop")
+    pip = [sys.executable, "-m", "pip", "--python", "laptop/bin/python"]
+    run(*pip, "install", "--no-compile", f"./{source}/reader", env=os.environ | {"CXX": "false"})
+    assert "torch" not in run(*pip, "list")
+    program, killed = "laptop/bin/lightning-cudatime", FORMAT_1 / "killed"
+    assert "iter_time" in run(program, "report", killed)
+    run(program, "report", killed, "--html", "page.html")
+    run(program, "trace", killed, "-o", "trace.json")
+    run(program, "compare", killed, FORMAT_1 / "finished")

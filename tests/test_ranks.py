@@ -242,5 +242,17 @@ def test_ddp_spawn():
     assert trainer.callback_metrics["train/compute_time_sum"] > 0
     run = load("run")
     assert run.stages["train"].iterations == run.series["stage"].count("train") == 6
-    with pytest.raises(RuntimeError, match=r"ddp_spawn, use lightning_cudatime\.load"):
+    with pytest.raises(RuntimeError, match=r"pass .run. to lightning_cudatime\.load"):
         timer.summary()
+
+
+def test_plain_loop_is_reduced_over_its_own_group(job):
+    outcome = job["plain_loop_in_a_subgroup"]
+    alone, *others = outcome.ranks
+    steps = [10 * (rank + 1) for rank in range(1, outcome.size)]
+    assert (alone["metrics"]["train/iter_time"], alone["summary"]["world_size"]) == (ms(10), 1)
+    for rank in others:
+        assert rank["metrics"]["train/iter_time"] == ms(statistics.mean(steps))
+    assert [bool(rank["rows"]) for rank in others] == [True] + [False] * (len(others) - 1)
+    assert load(outcome.folder / "group True").stages["train"].iterations == 4 * len(others)
+    assert not any(outcome.warnings)

@@ -11,9 +11,11 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pytest
+import torch
 from pytorch_lightning.callbacks import RichProgressBar
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 from pytorch_lightning.tuner import Tuner
+from torch.utils.data import DataLoader
 
 from jobs import (
     Loader,
@@ -73,6 +75,27 @@ def test_file_is_written_at_each_epochs_end(cpu, monkeypatch):
     summarize(Model(), Loader(2), Loader(3), timer=timer, callbacks=[watch], max_epochs=2)
     counts = [[stage["iterations"] for stage in each["stages"].values()] for each in seen]
     assert counts == [[2, 3], [2, 3], [4, 6], [4, 6]]
+
+
+def test_tiny_epochs_are_summed_up_about_once_a_second(cpu, monkeypatch):
+    monkeypatch.setattr(saver, "_MOST_SECONDS_IN_THE_RUN", 60)
+    seen = set()
+    watch = hooks(on_train_epoch_end=lambda _: seen.add(read("summary.json")["run"]["wall"]))
+    timer = CudaIterationTimer(dirpath=".")
+    summarize(Model(50), Loader(1), timer=timer, callbacks=[watch], max_epochs=100)
+    assert 5 < len(seen) < 15  # In five seconds
+    assert read("summary.json")["stages"]["train"]["iterations"] == 100
+
+
+def test_each_stage_has_its_own_loaders_settings(cpu):
+    training, validation = (DataLoader(torch.ones(16, 4), batch_size=size) for size in (2, 8))
+    stages = summarize(Model(), training, validation, val_check_interval=4).stages
+    assert [it.input.loaders[0].batch_size for it in stages.values()] == [2, 8]
+
+
+def test_first_logger_that_has_a_directory_gets_the_run(cpu):
+    summary = summarize(Model(), Loader(2), logger=[MemoryLogger(), CSVLogger("logs")])
+    assert Path("logs/lightning_logs/version_0/cudatime", summary.id, "summary.json").exists()
 
 
 def test_asking_in_mid_epoch_changes_no_figure(either_clock):

@@ -25,7 +25,7 @@ if __name__ == "__main__":
     result = {
         "backend": torch.distributed.get_backend(),
         "ranks": [  # Without the first backward, which loads its kernels
-            {name: leg.device for name, leg in row.stages["train"].steady.legs.items()}
+            {name: it.device for name, it in row.stages["train"].steady.legs.items()}
             for row in timer.summary().ranks
         ],
         "metrics": {k: v.item() for k, v in trainer.callback_metrics.items() if "_step" not in k},

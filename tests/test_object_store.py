@@ -1,0 +1,54 @@
+"""A run folder in a store with buckets, whose client keeps the listings that it has seen."""
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from jobs import Loader, Model, hooks, summarize, timer_warnings
+from lightning_cudatime import CudaIterationTimer, load
+from saved_runs import saved
+
+
+class Store(MemoryFileSystem):
+    """As s3fs, it makes a missing bucket when asked for a folder, and cannot write without one."""
+
+    protocol = "store"
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return path.removeprefix("store://").strip("/")
+
+    def ls(self, path, detail=True, **options):
+        if (path := self._strip_protocol(path)) not in self.dircache:
+            self.dircache[path] = super().ls(path, detail=True)
+        return self.dircache[path] if detail else [it["name"] for it in self.dircache[path]]
+
+    def invalidate_cache(self, path=None):
+        self.dircache.clear()
+
+    def pipe_file(self, path, value, **options):
+        if path.partition("/")[0] not in self.pseudo_dirs:
+            raise FileNotFoundError("The specified bucket does not exist")
+        super().pipe_file(path, value)
+
+
+@pytest.fixture(autouse=True)
+def _store(monkeypatch):
+    monkeypatch.setattr(Store, "store", {})
+    monkeypatch.setattr(Store, "pseudo_dirs", ["", "runs"])
+    fsspec.register_implementation("store", Store, clobber=True)
+
+
+def test_each_load_gives_the_current_state(cpu):
+    seen = []
+    look = hooks(on_train_epoch_end=lambda _: (cpu.host(3000), seen.append(load("store://runs/a"))))
+    for _ in range(2):
+        saved("store://runs/a", Model(), Loader(2), callbacks=[look], max_epochs=2)
+    assert [run.stages["train"].iterations for run in seen] == [2, 4, 2, 4]
+
+
+def test_mistyped_bucket_is_not_created(cpu):
+    with pytest.warns(RuntimeWarning, match="there is no bucket 'rnus'") as record:
+        summarize(Model(), Loader(2), timer=CudaIterationTimer(dirpath="store://rnus/a"))
+    assert len(timer_warnings(record)) == 1
+    assert (Store.pseudo_dirs, Store.store) == (["", "runs"], {})

@@ -15,7 +15,7 @@ GPUS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())"
 HAS_TORCH := $(shell $(PYTHON) -c "import importlib.util as it; it.find_spec('torch') and print(1)")
 RESULTS ?= build/gpu-results.md
 
-.PHONY: demo gpu test test-oldest lint format wheel benchmark scoreboard scale picture
+.PHONY: demo gpu test test-slow test-oldest lint format wheel benchmark scoreboard scale picture
 
 demo: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
@@ -25,7 +25,10 @@ gpu: $(if $(HAS_TORCH),,$(VENV)/.test-tools)
 	$(if $(HAS_TORCH),$(PYTHON),$(BIN)/python) benchmarks/on_gpu.py $(RESULTS) $(ONLY:%=--only=%)
 
 test: $(VENV)/.test-tools
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not slow'
+
+test-slow: $(VENV)/.test-tools
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
 
 # All that listens to a Trainer, under the oldest Lightning, which comes first on the path.
 test-oldest: $(VENV)/.test-tools $(VENV)/oldest

@@ -32,7 +32,7 @@ struct Iteration {
 
   const PhaseTimes* find(Column phase) const {
     const auto times = std::find_if(phases.begin(), phases.end(),
-                                  [&](const PhaseTimes& known) { return known.phase == phase; });
+                                    [&](const PhaseTimes& known) { return known.phase == phase; });
     return times == phases.end() ? nullptr : &*times;
   }
 
@@ -40,8 +40,8 @@ struct Iteration {
     length += part.device;
     for (PhaseTimes& times : phases) {
       if (times.phase != part.phase) continue;
-      times = {times.phase, times.device + part.device, times.host + part.host, times.exposed + part.exposed,
-             part.lead};
+      times = {times.phase, times.device + part.device, times.host + part.host,
+               times.exposed + part.exposed, part.lead};
       return;
     }
     phases.push_back(part);

@@ -39,6 +39,7 @@ def test_verdict_must_be_right_in_every_part(findings, is_right):
     assert case.is_right(summary_of(*findings)) == is_right
 
 
+@pytest.mark.slow
 def test_one_case_from_start_to_end():
     command = [sys.executable, SCRIPT, "--only", "slow transfer"]
     job = subprocess.run(command, stdout=subprocess.PIPE, text=True)

@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import endings
 from lightning_cudatime import load
 from torchrun import job_environment, torchrun
 
 
+@pytest.mark.slow
 def test_signals_and_deaths_end_the_job_as_they_would_and_leave_a_readable_run():
     command = [sys.executable, endings.__file__, "--repeats=1"]
     printed = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=job_environment())

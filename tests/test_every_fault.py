@@ -133,6 +133,7 @@ def test_a_planted_exception_is_not_spent_on_garbage():
     assert pending
 
 
+@pytest.mark.slow
 def test_on_one_rank_and_on_all(driver_library):
     torchrun(fault_job.__file__, driver_library)
     for rank in range(2):

@@ -49,6 +49,7 @@ def assert_installed_copy_trains():
     assert iterations == "3"
 
 
+@pytest.mark.slow
 def test_wheel_built_from_the_sdist(source):
     run(sys.executable, "-m", "build", "--outdir", "dist", source)
     (wheel,) = Path("dist").glob("*.whl")
@@ -73,6 +74,7 @@ def test_source_folder_that_hides_the_installed_copy_says_so(source):
     assert "Start Python in another folder" in job.stderr
 
 
+@pytest.mark.slow
 def test_git_url(source):
     git = ["git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message", "Test"]):

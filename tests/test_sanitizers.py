@@ -37,6 +37,7 @@ def build_package(sanitizers):
         subprocess.run(["cmake", *arguments], check=True, env=tools)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sanitizers", RUNTIMES)
 def test_workout(sanitizers):
     build_package(sanitizers)

@@ -249,12 +249,12 @@ void Recorder::add_measured(const Destination& destination, Nanos ended_at) {
   iteration.start = read_on_host_.start() - created_at_;
   iteration.length = read_.length;
   iteration.phases = read_.phases;
-  statistics_.log(destination.series->key.first).add(
-      {0, iteration.step, iteration.start, lead_at_its_start_, read_spans_, iteration.calls},
-      read_on_device_.times());
+  statistics_.log(destination.series->key.first)
+      .add({0, iteration.step, iteration.start, lead_at_its_start_, read_spans_, iteration.calls},
+           read_on_device_.times());
   if (iteration.find(destination.series->loader_start) == nullptr) {
     statistics_.progress().add(destination.series->key, destination.series->history.count(),
-                           {iteration.start + lead_at_its_start_, ended_at - created_at_});
+                               {iteration.start + lead_at_its_start_, ended_at - created_at_});
   }
   if (const auto& fold = destination.fold) iteration = iteration.folded(fold->first, fold->second);
   destination.series->history.add(std::move(iteration));

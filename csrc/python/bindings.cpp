@@ -124,7 +124,8 @@ void bind_statistics(py::module_& module) {
       .def("opening_lengths", &Series::opening_lengths)
       .def("opening_sum", &Series::opening_sum)
       .def("digest", [](const Series& it, int warm_up) { return it.history.whole(warm_up); })
-      .def("recent_digest", [](const Series& it, int warm_up) { return it.history.recent(warm_up); })
+      .def("recent_digest",
+           [](const Series& it, int warm_up) { return it.history.recent(warm_up); })
       .def("steady_groups", [](const Series& it, std::size_t warm_up, int most) {
         return without_gil([&] { return it.steady_groups(warm_up, most); });
       });
@@ -133,7 +134,8 @@ void bind_statistics(py::module_& module) {
 // The method with its argument, for what each iteration calls. Converting them takes longer.
 template <void (Recorder::*method)(std::size_t)>
 py::cpp_function bound(const py::object& owner, std::size_t argument) {
-  return py::cpp_function([owner, &it = owner.cast<Recorder&>(), argument] { (it.*method)(argument); });
+  return py::cpp_function(
+      [owner, &it = owner.cast<Recorder&>(), argument] { (it.*method)(argument); });
 }
 
 // Results are copied before they become Python objects. Making those can start a garbage

@@ -3,7 +3,7 @@
 import builtins
 import statistics
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter, sleep, thread_time
@@ -16,6 +16,7 @@ from lightning_cudatime.measure import clocks
 from lightning_cudatime.measure.gpu import GpuGauge
 from lightning_cudatime.measure.marker import Marker
 from lightning_cudatime.model.phases import TRANSFER
+from lightning_cudatime.running.reporter import Reporter
 from simulator import driver
 from simulator.virtual_time import CudaWorld
 
@@ -49,21 +50,24 @@ def time_a_mark(device: torch.device) -> None:
 
 
 def time_a_reading(device: torch.device, pause: Callable[[float], object], source: str) -> None:
-    """The thread's processor time, which is more than it can hold the GIL for."""
-    read, costs = GpuGauge.read, []
+    """Processor time, of the monitor and its helper, which is more than they can hold the GIL."""
+    costs: dict[str, list[float]] = defaultdict(list)
 
-    def timed_read(gauge: GpuGauge) -> None:
-        start = thread_time()
-        read(gauge)
-        costs.append(thread_time() - start)
+    def timed(method: Callable[[object], None]) -> Callable[[object], None]:
+        def call(owner: object) -> None:
+            start = thread_time()
+            method(owner)
+            costs[method.__name__].append(thread_time() - start)
 
-    GpuGauge.read = timed_read
+        return call
+
+    GpuGauge.read, Reporter.read_card = timed(GpuGauge.read), timed(Reporter.read_card)
     with LoopTimer(torch.nn.Identity(), device=device, print_summary=False) as timer:
         for _ in timer.wrap(range(1000 * READINGS)):
             pause(0.001)
     if not (summary := timer.summary()).ranks[0].card:  # NVML was not opened.
         raise SystemExit(f"No reading: {summary.stages['train'].gpu_busy_reason}")
-    seconds = statistics.median(costs[1:])  # The first opens NVML.
+    seconds = sum(statistics.median(it[1:]) for it in costs.values())  # The first opens NVML.
     print(
         f"One reading of {source}: {seconds * 1e6:.0f} us a second, or {seconds * 1e3:.2f} us in "
         "an iteration of 1 ms"

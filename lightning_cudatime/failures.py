@@ -6,6 +6,7 @@ import logging
 import warnings
 from collections.abc import Callable
 from functools import partial
+from traceback import walk_tb
 from typing import Final, NamedTuple, ParamSpec, TypeVar
 
 from lightning_cudatime.signals import came_from_a_handler
@@ -22,6 +23,7 @@ class Domain(NamedTuple):
 
     name: str
     retries: bool = False  # Otherwise it is off after its first failure.
+    owner: int = 0  # Tells apart two of one name, such as loggers of one class
 
 
 TIMING: Final = Domain("timing")
@@ -31,6 +33,7 @@ COLLECTIVES: Final = Domain("the reduction over ranks")
 EXCHANGE: Final = Domain("the exchange of rows between epochs' ends", retries=True)
 SUMMARY: Final = Domain("the summary", retries=True)
 SAVING: Final = Domain("saving the run", retries=True)
+FINDING_THE_FOLDER: Final = Domain(SAVING.name)
 # What no other domain covers. It never gives up, or the rank would miss its peers' collectives.
 THE_REST: Final = Domain("the timer", retries=True)
 # Besides, what the user has supplied fails on its own: each logger, each function, and the batches.
@@ -52,6 +55,7 @@ class Failures:
         self.causes: dict[str, str] = {}  # By the domain's name
         self.off: set[Domain] = set()
         self.is_timing = True
+        self._told: set[tuple[Domain, object]] = set()
 
     def run(
         self, domain: Domain, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
@@ -75,7 +79,11 @@ class Failures:
         if not domain.retries:
             self.off.add(domain)
             self.is_timing = TIMING not in self.off
-        if self.note(domain.name, cause := f"{type(error).__name__}: {error}"):
+        self.note(domain.name, cause := f"{type(error).__name__}: {error}")
+        # The rest has many parts, and one's failure must not hide another's.
+        functions = [frame.f_code for frame, _ in walk_tb(error.__traceback__)]
+        if (failure := (domain, functions[-1] if domain is THE_REST else None)) not in self._told:
+            self._told.add(failure)
             then = "will be tried again" if domain.retries else "is off for the rest of this run"
             warn(
                 f"{domain.name} failed on rank {self.rank} and {then}. Training goes on. "

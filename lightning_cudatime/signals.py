@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from threading import current_thread, main_thread
 from traceback import walk_tb
 
@@ -19,11 +21,25 @@ def came_from_a_handler(error: BaseException) -> bool:
     return any(frame.f_code in codes for frame, _ in walk_tb(error.__traceback__))
 
 
+def _has_native_handler() -> bool:
+    """Python takes one for the default, and could not put it back. Only Linux tells of it."""
+    with suppress(OSError):
+        if caught := re.search(r"SigCgt:\s*(\w+)", Path("/proc/self/status").read_text()):
+            is_caught = int(caught[1], 16) >> (signal.SIGTERM - 1) & 1
+            return bool(is_caught) and not callable(signal.getsignal(signal.SIGTERM))
+    return False
+
+
+def _can_replace_handler() -> bool:
+    is_known = signal.getsignal(signal.SIGTERM) is not None and not _has_native_handler()
+    return is_known and current_thread() is main_thread()
+
+
 @contextmanager
 def sigterm_deferred() -> Iterator[None]:
     """A SIGTERM that comes inside the block takes effect after it."""
     handler, received = signal.getsignal(signal.SIGTERM), []
-    if handler is None or current_thread() is not main_thread():  # Python could not restore it.
+    if not _can_replace_handler():
         yield
         return
     signal.signal(signal.SIGTERM, lambda *_: received.append(True))
@@ -49,13 +65,14 @@ class _SavesOnSigterm:
 
     def add(self, save: Callable[[], object]) -> None:
         self._saves.append(save)
-        is_default = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
-        if not is_default or current_thread() is not main_thread() or sys.platform == "win32":
+        # A container's first process is not ended by the default.
+        is_fatal = signal.getsignal(signal.SIGTERM) is signal.SIG_DFL and os.getpid() != 1
+        if not is_fatal or not _can_replace_handler() or sys.platform == "win32":
             return
-        signal.signal(signal.SIGTERM, self._handle)
-        if (taken := signal.set_wakeup_fd(-1)) != -1:  # As by asyncio
+        if (taken := signal.set_wakeup_fd(-1)) != -1:  # As by asyncio. A hang would then not end.
             signal.set_wakeup_fd(taken)
             return
+        signal.signal(signal.SIGTERM, self._handle)
         self._pipe = os.pipe()
         for end in self._pipe:
             os.set_blocking(end, False)

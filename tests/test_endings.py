@@ -120,7 +120,7 @@ def test_sigterm_that_comes_while_a_forked_rank_closes():
 
 
 LOOPS = """
-import ctypes, multiprocessing, os, signal, sys, threading, time, torch
+import ctypes, faulthandler, multiprocessing, os, signal, sys, threading, time, torch
 from lightning_cudatime import LoopTimer
 
 def terminate():
@@ -145,6 +145,10 @@ def terminate_a_worker():
 def loop(name, event):
     if name == "own handler":
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+    if name == "native handler":
+        faulthandler.register(signal.SIGTERM)
+    if name == "wakeup taken":
+        signal.set_wakeup_fd(os.pipe2(os.O_NONBLOCK)[1])
     with LoopTimer(torch.nn.Linear(2, 2), dirpath=name, print_summary=False) as timer:
         for batch in timer.wrap(range(9)):
             with timer.phase("forward"):
@@ -152,20 +156,24 @@ def loop(name, event):
                     event()
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
     assert signal.set_wakeup_fd(-1) == -1
+    if name == "native handler":
+        terminate()
 
-cases = {"default": terminate, "own handler": terminate}
-for case in (cases | {"hung": hang_in_native_code, "worker": terminate_a_worker}).items():
+cases = dict.fromkeys(["default", "own handler", "native handler"], terminate)
+cases |= dict.fromkeys(["hung", "wakeup taken"], hang_in_native_code)
+for case in (cases | {"worker": terminate_a_worker}).items():
     (job := multiprocessing.get_context("fork").Process(target=loop, args=case)).start()
     job.join()
     print(job.exitcode)
 """
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="it hangs in a mutex of glibc")
 def test_sigterm_in_a_plain_loop():
     job = subprocess.run(
         [sys.executable, "-c", LOOPS], env=job_environment(), stdout=subprocess.PIPE, text=True
     )
-    assert job.stdout.split() == ["-15", "7", "143", "0"]
+    assert job.stdout.split() == ["-15", "7", "0", "143", "-15", "0"]
     runs = map(load, ["default", "own handler", "hung", "worker"])
     assert [(it.status, it.ended_by, it.stages["train"].iterations) for it in runs] == [
         ("interrupted", "SIGTERM", 5),

@@ -13,6 +13,7 @@ from pytorch_lightning.profilers import PassThroughProfiler
 import simulator.driver
 from jobs import Loader, MemoryLogger, Model, fit, hooks, make_trainer, ms, timer_warnings
 from lightning_cudatime import CudaIterationTimer, _core, analysis, load
+from lightning_cudatime.failures import THE_REST, Failures
 from lightning_cudatime.integrations.lightning import events
 from lightning_cudatime.measure import clocks, session, snapshot, torch_internals
 from lightning_cudatime.reports import table
@@ -121,6 +122,33 @@ def test_logger_with_its_own_arguments_is_called_as_before(cpu):
     calls = hooks(on_train_end=lambda trainer: answers.append(trainer.logger.log_metrics(log="x")))
     trained(CudaIterationTimer(), calls, logger=Own())
     assert answers == ["x"]
+
+
+def test_logger_that_raises_affects_no_other_of_its_class(cpu):
+    class Picky(MemoryLogger):
+        def log_metrics(self, metrics, step=None):
+            if self is broken and "train/iter_time_step" in metrics:
+                raise OSError("quota exceeded")
+            super().log_metrics(metrics, step)
+
+    broken, healthy = Picky(), Picky()
+    survives("Picky failed on rank 0", logger=[broken, healthy])
+    assert healthy.steps("train/iter_time_step") == list(range(8))
+
+
+def test_folder_that_is_never_tried_again_says_so(cpu):
+    with pytest.warns(RuntimeWarning, match="saving the run failed on rank 0 and is off"):
+        trained(CudaIterationTimer(dirpath="nosuch://run"))
+
+
+def test_one_failure_in_the_rest_hides_no_other():
+    failures, works = Failures(0), [lambda: 1 / 0, lambda: [].pop()]
+    with pytest.warns(RuntimeWarning) as record:
+        assert [failures.run(THE_REST, work) for work in works * 2] == [None] * 4
+    assert [("ZeroDivision" in it, "IndexError" in it) for it in timer_warnings(record)] == [
+        (True, False),
+        (False, True),
+    ]
 
 
 def test_logger_whose_save_raises_after_a_row_that_is_only_ours(cpu):

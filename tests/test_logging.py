@@ -256,3 +256,18 @@ def test_rows_follow_the_users_own_x_axis(either_clock):
     assert logger.steps("loss") == [100, 300]
     assert logger.series("train/iter_time_step") == [(100, ms(15)), (300, ms(35))]
     assert logger.steps("train/iter_time_epoch") == [300]
+
+
+def test_rows_pass_through_a_wrapper_that_the_user_adds_later(cpu):
+    keys = []
+
+    def wrap(trainer):
+        log = trainer.logger.log_metrics
+        trainer.logger.log_metrics = lambda metrics, step: (
+            keys.extend(metrics),
+            log(metrics, step),
+        )
+
+    callbacks = [CudaIterationTimer(), hooks(on_fit_start=wrap)]
+    fit(Model(), Loader(4), callbacks=callbacks, log_every_n_steps=2)
+    assert keys.count("train/iter_time_step") == 2

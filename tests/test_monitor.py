@@ -12,7 +12,7 @@ from lightning_cudatime import CudaIterationTimer, load
 from lightning_cudatime.distributed.exchange import Exchange
 from lightning_cudatime.failures import Domain, Failures
 from lightning_cudatime.measure import torch_internals
-from lightning_cudatime.running import monitor, reporter
+from lightning_cudatime.running import monitor, reporter, saver
 from lightning_cudatime.storage.saved_run import open_run
 from saved_runs import FORMAT_1, saved, timers_threads, wait_until
 
@@ -40,10 +40,34 @@ def grows(items):
     return lambda: counts.append(len(items)) or counts[-1] >= counts[0] + 3
 
 
-def test_card_is_read_on_the_one_thread_which_ends_with_the_run(readers, real_monitor):
+def test_card_is_read_off_the_training_thread_and_no_thread_is_left(readers, real_monitor):
     summarize(Model(), Loader(3), callbacks=[stuck_at(1, until=grows(readers))])
-    assert set(readers) == {monitor.THREAD_NAME}
+    assert set(readers) == {monitor.BLOCKING_THREAD_NAME}
     wait_until(lambda: not timers_threads())
+
+
+def test_stuck_nvml_stops_no_saving(cuda, real_monitor, monkeypatch):
+    released = threading.Event()
+
+    def is_saved():
+        cuda.sync()
+        return Path("run").exists() and any(Path("run").glob("*.gz")) and load("run").stages
+
+    monkeypatch.setattr(cuda.nvml, "nvmlInitWithFlags", lambda _: int(not released.wait(120)))
+    monkeypatch.setattr(reporter, "_MOST_SECONDS_TO_WAIT", 0.01)
+    summary = saved("run", Model(), Loader(3), callbacks=[stuck_at(2, until=is_saved)])
+    released.set()
+    assert summary.stages["train"].gpu_busy is None
+    wait_until(lambda: not timers_threads())
+
+
+def test_monitors_save_does_not_take_the_place_of_an_epochs_summary(cpu, monkeypatch):
+    analyze, seen = reporter.analyze, []
+    monkeypatch.setattr(reporter, "analyze", lambda *it: (cpu.host(4000), analyze(*it))[1])
+    monkeypatch.setattr(saver, "_MOST_SECONDS_IN_THE_RUN", 60)
+    look = hooks(on_train_end=lambda _: seen.append(Path("run/summary.json").exists()))
+    saved("run", callbacks=[look])
+    assert seen == [True]
 
 
 def test_live_summary_comes_while_the_loop_is_stuck(cpu, real_monitor):

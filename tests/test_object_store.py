@@ -1,5 +1,7 @@
 """A run folder in a store with buckets, whose client keeps the listings that it has seen."""
 
+import ftplib
+
 import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
@@ -52,3 +54,13 @@ def test_mistyped_bucket_is_not_created(cpu):
         summarize(Model(), Loader(2), timer=CudaIterationTimer(dirpath="store://rnus/a"))
     assert len(timer_warnings(record)) == 1
     assert (Store.pseudo_dirs, Store.store) == (["", "runs"], {})
+
+
+def test_server_that_needs_folders_and_has_an_error_of_its_own(cpu, monkeypatch):
+    def pipe_file(self, path, value, pipe_file=Store.pipe_file):
+        if path.rpartition("/")[0] not in self.pseudo_dirs:
+            raise ftplib.error_perm("550 No such directory")
+        pipe_file(self, path, value)
+
+    monkeypatch.setattr(Store, "pipe_file", pipe_file)
+    assert saved("store://runs/a/b") == load("store://runs/a/b")

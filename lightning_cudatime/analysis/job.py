@@ -39,9 +39,11 @@ class Job:
     """What a rule is shown. Times are seconds of the usual iteration.
 
     Attributes:
+        summary, stage, input: The whole summary, this stage's name, and its loaders' settings.
+        on_gpu: Whether the device's clock is a GPU's, which may hide the host's work.
         iter_time: The steady iteration's length, with stalls.
-        ranks: Each rank that has enough steady iterations.
-        typical: The slowest rank that is no straggler, whose figures stand for those of all.
+        ranks: Each `Rank` that has enough steady iterations. Its `time_in` is the device's time.
+        typical: The slowest of them that is no straggler, whose figures stand for those of all.
         replay: That rank's segments, and the evidence beyond its marks.
         is_complete: Whether every rank is there, with figures of the same time.
     """

@@ -16,6 +16,8 @@ from lightning_cudatime.model import phases
 from lightning_cudatime.model.schema import PhaseTimes
 
 _CAUSE_OF_PHASE = {
+    # Unless it is named below, a phase outside the step is an overhead of its own.
+    **{name: Cause("overhead_bound", name) for name in phases.WORK if name not in phases.STEP},
     phases.DATA: causes.INPUT,
     phases.TRANSFER: causes.TRANSFER,
     phases.AUGMENT: causes.AUGMENTATION,

@@ -103,6 +103,7 @@ class Marker:
         """Marks work on the batch that has just been fetched, such as its transfer."""
         if self.position == FETCHING:
             self._mark[phase]()
+            self._phase = phase
 
     def stop_preparing(self) -> None:
         if self.position == FETCHING:

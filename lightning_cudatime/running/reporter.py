@@ -12,7 +12,7 @@ from lightning_cudatime.analysis import analyze
 from lightning_cudatime.analysis.summarize import summarize
 from lightning_cudatime.distributed.exchange import Exchange
 from lightning_cudatime.distributed.reduction import Reducer
-from lightning_cudatime.failures import EXCHANGE, SAVING, SUMMARY
+from lightning_cudatime.failures import EXCHANGE, FINDING_THE_FOLDER, NVML, SAVING, SUMMARY
 from lightning_cudatime.measure.session import Session
 from lightning_cudatime.measure.snapshot import take_snapshot
 from lightning_cudatime.model.schema import RankSnapshot, Summary
@@ -25,7 +25,7 @@ _FIRST_SECONDS, _INTERVAL_SECONDS = 10.0, 20.0
 _INTERVAL_SECONDS_PER_RANK = 0.15  # Rank 0 holds the GIL for under a millisecond a rank.
 # The others take their turn a little before rank 0, so that it finds figures of the same moment.
 _HEAD_START_SECONDS = 3.0
-_MOST_SECONDS_TO_WAIT = 1.0  # For the driver, or for the store
+_MOST_SECONDS_TO_WAIT = 1.0  # For the driver, NVML or the store
 
 # A finding above this share is printed during the run, once it has been seen so many times. What
 # has happened once, such as a warm-up, may yet dwindle to nothing.
@@ -60,12 +60,12 @@ class Reporter:
         self._session, self._reducer, self._failures = session, reducer, session.failures
         identity = session.identity
         self._leads, self._prints = identity.rank == 0, prints and identity.rank == 0
-        self._saver = self._failures.run(SAVING, Saver, session, dirpath) if dirpath else None
-        self._exchange = Exchange(identity.id, identity.world_size) if identity.backend else None
-        self._store, self._driver = (
-            BlockingCall(self._failures, EXCHANGE),
-            BlockingCall(self._failures),
+        self._saver = (
+            self._failures.run(FINDING_THE_FOLDER, Saver, session, dirpath) if dirpath else None
         )
+        self._exchange = Exchange(identity.id, identity.world_size) if identity.backend else None
+        self._store = BlockingCall(self._failures, EXCHANGE)
+        self._driver, self._nvml = BlockingCall(self._failures), BlockingCall(self._failures, NVML)
         self._rounds: Iterator[float] | None = None
         self._next_round = 0.0
         self._told: set[tuple[object, ...]] = set()
@@ -109,6 +109,11 @@ class Reporter:
         return summary
 
     # The monitor's tasks
+
+    def read_card(self) -> None:
+        if self._session.is_cuda:
+            self._nvml.start(read=self._session.gpu.read)
+            self._nvml.wait(_MOST_SECONDS_TO_WAIT)
 
     def catch_up(self) -> None:
         """Reads the finished marks, unless the driver is held, as by a hung collective."""

@@ -13,6 +13,7 @@ from lightning_cudatime.distributed.group import Group
 from lightning_cudatime.distributed.reduction import Epoch, Reducer
 from lightning_cudatime.failures import (
     COLLECTIVES,
+    FINDING_THE_FOLDER,
     NVML,
     SAVING,
     SUMMARY,
@@ -48,9 +49,7 @@ class Plan:
     model: object
     log: logging.Logger
     broadcast: Callable[[Any], Any]  # Gives rank 0's value
-    find_directory: Callable[[], str | None] = lambda: (
-        None
-    )  # For the folder, if there is no dirpath
+    find_directory: Callable[[], str | None] = lambda: None  # If there is no dirpath
     steps: Counter[SeriesKey] = field(default_factory=Counter)
 
 
@@ -58,9 +57,8 @@ def start_run(plan: Plan, adapt: Callable[[Run], A], failures: Failures) -> A | 
     """Starts on all ranks or on none, since a rank without a run would miss the collectives."""
     group, dirpath = plan.group, plan.options.dirpath
     # Only rank 0's logger knows its directory. A `dirpath` is each rank's own, and may differ.
-    directory = (
-        failures.run(SAVING, plan.find_directory) if group.rank == 0 and not dirpath else None
-    )
+    finds_directory = group.rank == 0 and not dirpath
+    directory = failures.run(FINDING_THE_FOLDER, plan.find_directory) if finds_directory else None
     own = failures.run(_STARTING, new_run_id, plan.method), directory
     run_id, directory = failures.run(THE_REST, plan.broadcast, own) or own
     dirpath = dirpath or (directory and f"{directory}/cudatime/{run_id}")
@@ -98,7 +96,7 @@ class Run:
 
         self.monitor = Monitor(failures)
         self.monitor.every(1, THE_REST, SAVES_ON_SIGTERM.check)
-        self.monitor.every(1, NVML, session.gpu.read)
+        self.monitor.every(1, NVML, self.reporter.read_card)
         self.monitor.every(_TICKS_BETWEEN_SAVES, SAVING, self.reporter.save)
         self.monitor.every(1, SUMMARY, self.reporter.keep_current)
 

@@ -26,7 +26,7 @@ class Saver:
         )
         self._disk = BlockingCall(session.failures, SAVING)
         self._lock = Lock()
-        self._newest = 0, 0
+        self._newest: dict[str, tuple[bool, int]] = {}  # By file
         self._is_quick = True
 
     def save(
@@ -37,9 +37,10 @@ class Saver:
         if summary:
             tasks["summary"] = partial(self.folder.write_summary, summary)
         with self._lock:  # The loop and the monitor both save, and one may overtake the other.
-            if (order := (snapshot.status != "running", snapshot.wall)) >= self._newest:
-                self._newest = order
-                self._disk.start(**tasks)
+            order = snapshot.status != "running", snapshot.wall
+            tasks = {file: it for file, it in tasks.items() if order >= self._newest.get(file, ())}
+            self._newest |= dict.fromkeys(tasks, order)
+            self._disk.start(**tasks)
 
     def wait_briefly(self) -> None:
         """A disk that has once been slow is not waited for again."""

@@ -59,9 +59,10 @@ class RunFolder:
             file.write(data)
 
     def _upload(self, path: str, data: bytes) -> None:
+        """Some file systems need folders, but none may get a new bucket."""
         try:
             self._files.pipe_file(path, data)
-        except FileNotFoundError:  # Some file systems need folders, but none may get a new bucket.
+        except Exception:  # noqa: BLE001 (Each protocol has its own error for a missing folder.)
             if not self._files.exists(bucket := self._root.partition("/")[0] or "/"):
                 raise FileNotFoundError(f"there is no bucket {bucket!r}") from None
             self._files.makedirs(self._root, exist_ok=True)

@@ -39,7 +39,7 @@ class LoggerWriter(Patch):
         only for the timer's keys. It gives the step for the row.
         """
         self.failures, self._epoch_keys, self._place_row = failures, epoch_keys, place_row
-        self.domain = Domain(f"writing to {type(logger).__name__}")
+        self.domain = Domain(f"writing to {type(logger).__name__}", owner=id(logger))
         self.saves_for_timer = False
         self._carries_step_on = carries_step_on
         self._last_step: int | None = None
@@ -48,9 +48,11 @@ class LoggerWriter(Patch):
         _Save(until, logger, self)
 
     def write(self, values: Mapping[str, float], step: int) -> None:
-        self._method(dict(values), step=step)
-        if self._carries_step_on and self._last_step not in (None, step):
-            self._method({}, step=self._last_step)
+        users_step = self._last_step
+        self._owner.log_metrics(dict(values), step=step)  # Through any wrapper above this one
+        if self._carries_step_on and users_step not in (None, step):
+            self._owner.log_metrics({}, step=users_step)
+        self._last_step = users_step
         if monotonic() >= self._next_save:
             self._next_save = monotonic() + _SECONDS_BETWEEN_SAVES
             self._owner.save()

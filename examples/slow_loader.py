@@ -48,6 +48,7 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("dirpath", help="the run folder")
     parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument("--batches", type=int, default=200)
     arguments = parser.parse_args()
 
     torch.set_num_threads(1)  # Which leaves a core for a worker, even on a small machine
@@ -55,6 +56,7 @@ def main() -> None:
         callbacks=[CudaIterationTimer(dirpath=arguments.dirpath)],
         devices=1,
         max_epochs=1,
+        limit_train_batches=arguments.batches,
         enable_checkpointing=False,
         enable_model_summary=False,
     )

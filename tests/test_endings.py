@@ -45,6 +45,7 @@ trainer.fit(Quick(), DataLoader(torch.ones(20, 4)))
 """
 
 
+@pytest.mark.slow
 def test_restart_by_torchrun_keeps_both_runs():
     Path("job.py").write_text(RESTARTS)
     # With the agent's store, gloo would find the first attempt's addresses, timer or no timer.

@@ -99,6 +99,7 @@ def no_run_is_left(cuda, monkeypatch):
     regions._running.clear()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("adapter", "part"), [*product(["trainer"], range(3)), ("loop", None)])
 def test_exception_in_each_function(cuda, no_run_is_left, adapter, part):
     """Only the two guards are left out, which catch what the others raise."""

@@ -1,13 +1,17 @@
-"""The examples of loops of one's own, as their first lines say to run them."""
+"""The examples, as their first lines say to run them."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from lightning_cudatime import load
-from torchrun import torchrun
+from torchrun import job_environment, torchrun
+
+pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PARTS = ["data_time", "transfer_time", "compute_time", "sync_time", "other_time"]
@@ -46,3 +50,9 @@ def test_fabric():
     )
     whole = run.stages["train"].phases["iter_time"].sum
     assert rows["train/iter_time_sum"].sum() == pytest.approx(whole)
+
+
+def test_guides_job_is_found_to_wait_for_its_loader():
+    command = [sys.executable, EXAMPLES / "slow_loader.py", "before", "--batches=40"]
+    subprocess.run(command, check=True, env=job_environment() | {"CUDA_VISIBLE_DEVICES": ""})
+    assert "input_bound" in [finding.kind for finding in load("before").findings]

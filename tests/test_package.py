@@ -83,6 +83,7 @@ def test_git_url(source):
     assert_installed_copy_trains()
 
 
+@pytest.mark.slow
 def test_reader_needs_no_torch_and_no_compiler(source):
     run(sys.executable, "-m", "venv", "--without-pip", "laptop")
     pip = [sys.executable, "-m", "pip", "--python", "laptop/bin/python"]

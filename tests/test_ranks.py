@@ -232,6 +232,7 @@ def test_full_disk_on_one_rank(job):
     assert run.notes[0].startswith("On rank 1, saving the run has failed: OSError: [Errno 28]")
 
 
+@pytest.mark.slow
 def test_ddp_spawn():
     timer = CudaIterationTimer(dirpath="run")
     trainer = make_trainer(

@@ -128,7 +128,7 @@ class Publisher:
         is_open = session.marker.stage == "train" and session.marker.position == COUNTED
         if is_open and self._open_row == lightnings:
             self._open_row, self._users_step = None, None if step == lightnings else step
-            session.recorder.end_row(step)
+            session.recorder.end_row(int(step))  # Older releases pass the user's float on.
         elif is_timers and step == lightnings and self._users_step is not None:
             return self._users_step
         return step

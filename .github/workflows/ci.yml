@@ -21,9 +21,9 @@ jobs:
       matrix:
         include:
           - { python: "3.10", torch: "torch==2.3.1 numpy<2", targets: test-oldest }
-          - { python: "3.11", torch: "torch==2.13.0", targets: lint test test-oldest }
-          - { python: "3.12", torch: "torch==2.8.0", targets: test }
-          - { python: "3.13", torch: "torch", targets: test }
+          - { python: "3.11", torch: "torch==2.13.0", targets: lint test test-slow test-oldest }
+          - { python: "3.12", torch: "torch==2.8.0", targets: test test-slow }
+          - { python: "3.13", torch: "torch", targets: test test-slow }
     steps:
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6

@@ -136,10 +136,13 @@ def test_mlflow_takes_any_regions_name_and_loses_none_of_the_users_metrics(cpu):
             return loss
 
     logger = loggers.MLFlowLogger(save_dir="logs", synchronous=False)
-    trainer = make_trainer(timer := CudaIterationTimer(reduce_fx="sum"), logger=logger)
+    trainer = make_trainer(
+        timer := CudaIterationTimer(reduce_fx="sum"), logger=logger, log_every_n_steps=2
+    )
     trainer.fit(Regions(10), Loader(2))
     logger.experiment._tracking_client.store.flush_async_logging()
     logged = logger.experiment.get_run(logger.run_id).data.metrics
     assert logged["loss"] == 1
-    assert [it for key, it in logged.items() if "region/" in key] == [ms(20)] * len(names)
+    times = sorted(it for key, it in logged.items() if "region/" in key)
+    assert times == [ms(10)] * len(names) + [ms(20)] * len(names)  # The row's, and the epoch's
     assert set(timer.summary().stages["train"].regions) == set(names)

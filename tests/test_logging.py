@@ -13,7 +13,7 @@ from pytorch_lightning.loggers import CSVLogger
 
 from host_timer import HostTimer
 from jobs import Loader, Model, Stream, fit, hooks, make_trainer, ms
-from lightning_cudatime import CudaIterationTimer
+from lightning_cudatime import CudaIterationTimer, region
 
 NAMES = ("iter_time", "data_time", "transfer_time", "compute_time", "other_time")
 
@@ -271,3 +271,15 @@ def test_rows_pass_through_a_wrapper_that_the_user_adds_later(cpu):
     callbacks = [CudaIterationTimer(), hooks(on_fit_start=wrap)]
     fit(Model(), Loader(4), callbacks=callbacks, log_every_n_steps=2)
     assert keys.count("train/iter_time_step") == 2
+
+
+def test_regions_keys_reach_a_logger_as_they_were_written(cpu):
+    class Named(Model):
+        def work(self, *arguments):
+            with region("layer[0]'s 注意"):
+                return super().work(*arguments)
+
+    logged = fit(Named(10), Loader(2), log_every_n_steps=1).last
+    assert [logged[f"train/region/layer[0]'s 注意_{it}"] for it in ("step", "epoch")] == [
+        ms(10)
+    ] * 2

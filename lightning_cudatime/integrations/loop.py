@@ -18,7 +18,7 @@ from lightning_cudatime.measure.inputs import INPUTS
 from lightning_cudatime.measure.listener import Listener
 from lightning_cudatime.measure.marker import HAS_BATCH
 from lightning_cudatime.model import phases
-from lightning_cudatime.model.keys import epoch_values, for_loggers, key
+from lightning_cudatime.model.keys import epoch_values, key
 from lightning_cudatime.model.phases import BACKWARD, COMPUTE, FORWARD, OPTIMIZER, STAGES
 from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.running.reporter import Ending
@@ -192,7 +192,7 @@ class LoopAdapter:
 
     def _write_rows(self) -> None:
         for series, step, means in self._session.poll():
-            row = {for_loggers(key(series, f"{name}_step")): mean for name, mean in means.items()}
+            row = {key(series, f"{name}_step"): mean for name, mean in means.items()}
             if self._log_fn:
                 self.failures.run(Domain("log_fn"), self._log_fn, row, step)
 

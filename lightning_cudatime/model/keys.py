@@ -11,7 +11,7 @@ from lightning_cudatime.model.phases import SeriesKey, is_logged
 from lightning_cudatime.model.schema import Statistic, Totals
 from lightning_cudatime.model.statistics import iterations_in, mean_share, reduce
 
-# MLflow is the strictest logger. It takes a key for a path, which must be plain and normalised.
+# MLflow takes a key for a path, which must be plain and normalised.
 _REFUSED = re.compile(r"[^\w./ -]|(?<=/)(/|\.(?=\.?(/|$)))|/$", re.ASCII)
 _LONGEST_KEY = 250
 
@@ -22,8 +22,8 @@ def key(series: SeriesKey, name: str) -> str:
 
 
 @lru_cache(4096)
-def for_loggers(key: str) -> str:
-    """Spells out what a logger may refuse in a region's name. Different keys stay different."""
+def for_mlflow(key: str) -> str:
+    """Spells out what it refuses or drops in a region's name. Different keys stay different."""
     safe = _REFUSED.sub(lambda match: f"_x{ord(match[0]):x}_", key)
     if len(safe) <= _LONGEST_KEY:
         return safe

@@ -32,6 +32,7 @@ class LoggerWriter(Patch):
         place_row: Callable[[int, bool], int],
         *,
         carries_step_on: bool,
+        spell: Callable[[str], str],
     ) -> None:
         """W&B `carries_step_on`: it puts a row without a step on the last that it was given.
 
@@ -41,7 +42,7 @@ class LoggerWriter(Patch):
         self.failures, self._epoch_keys, self._place_row = failures, epoch_keys, place_row
         self.domain = Domain(f"writing to {type(logger).__name__}", owner=id(logger))
         self.saves_for_timer = False
-        self._carries_step_on = carries_step_on
+        self._carries_step_on, self._spell = carries_step_on, spell
         self._last_step: int | None = None
         self._next_save = monotonic()
         super().__init__(until, logger, "log_metrics")
@@ -49,7 +50,8 @@ class LoggerWriter(Patch):
 
     def write(self, values: Mapping[str, float], step: int) -> None:
         users_step = self._last_step
-        self._owner.log_metrics(dict(values), step=step)  # Through any wrapper above this one
+        row = {self._spell(key): it for key, it in values.items()}
+        self._owner.log_metrics(row, step=step)  # Through any wrapper above this one
         if self._carries_step_on and users_step not in (None, step):
             self._owner.log_metrics({}, step=users_step)
         self._last_step = users_step
@@ -70,12 +72,15 @@ class LoggerWriter(Patch):
         return None
 
     def _see_row(self, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, float] | None:
-        """The user's part of a row that has the timer's keys too. It may change the row's step."""
+        """The user's part of a row that has the timer's keys too. It may change step and keys."""
         users, metrics = None, named.get("metrics")  # Lightning passes them by name.
         self.saves_for_timer = False
         if isinstance(metrics, Mapping) and named.get("step") is not None:
             if any(key in self._epoch_keys for key in metrics):
                 users = {key: it for key, it in metrics.items() if key not in self._epoch_keys}
+                named["metrics"] = {
+                    key if key in users else self._spell(key): it for key, it in metrics.items()
+                }
                 self.saves_for_timer = not users.keys() - {"epoch"}
             named["step"] = self._place_row(named["step"], self.saves_for_timer)
         if (step := args[1] if len(args) > 1 else named.get("step")) is not None:

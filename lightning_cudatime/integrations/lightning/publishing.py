@@ -16,7 +16,7 @@ from lightning_cudatime.integrations.lightning.loggers import LoggerWriter
 from lightning_cudatime.integrations.lightning.namespaces import package_of
 from lightning_cudatime.measure.marker import COUNTED
 from lightning_cudatime.measure.session import Row, Session
-from lightning_cudatime.model.keys import epoch_values, for_loggers, key, reduced_times
+from lightning_cudatime.model.keys import epoch_values, for_mlflow, key, reduced_times
 from lightning_cudatime.model.phases import COLUMNS, DATA, ITERATION, SECONDS, SeriesKey
 from lightning_cudatime.model.schema import Totals
 from lightning_cudatime.options import Options
@@ -83,7 +83,7 @@ class Publisher:
                 self._write(values, self._logger_step())
                 continue
             self._feed_monitors(series, totals, values)
-            logged = {for_loggers(name): _tensor(value) for name, value in values.items()}
+            logged = {name: _tensor(value) for name, value in values.items()}
             self._epoch_keys.update(logged)
             if loader is None:
                 self._log(stage, logged)
@@ -134,16 +134,16 @@ class Publisher:
         return step
 
     def _write(self, values: Mapping[str, float], step: int) -> None:
-        row = {for_loggers(name): value for name, value in values.items()}
         for writer in self._writers() if self._trainer.is_global_zero else ():
-            self._session.failures.run(writer.domain, writer.write, row, step)
+            self._session.failures.run(writer.domain, writer.write, values, step)
 
     def _writers(self) -> Iterator[LoggerWriter]:
-        session, wandb = self._session, package_of(self._trainer).loggers.WandbLogger
+        session, known = self._session, package_of(self._trainer).loggers
         for logger in self._trainer.loggers:
             if id(logger) not in self._known_writers:
                 self._known_writers[id(logger)] = LoggerWriter(
                     *(session.cleanup, logger, session.failures, self._epoch_keys, self._place_row),
-                    carries_step_on=isinstance(logger, wandb),
+                    carries_step_on=isinstance(logger, known.WandbLogger),
+                    spell=for_mlflow if isinstance(logger, known.MLFlowLogger) else str,
                 )
             yield self._known_writers[id(logger)]

@@ -15,7 +15,13 @@ GPUS = $(shell $(BIN)/python -c "import torch; print(torch.cuda.device_count())"
 HAS_TORCH := $(shell $(PYTHON) -c "import importlib.util as it; it.find_spec('torch') and print(1)")
 RESULTS ?= build/gpu-results.md
 
-.PHONY: demo gpu test test-slow test-oldest lint format wheel benchmark scoreboard real-jobs scale picture
+# `make wheels` fetches what the machine of `make gpu` lacks, for that machine's Python.
+FOR ?= 3.12
+ARCH ?= x86_64
+MISSING ?= msgspec pyinstrument
+PLATFORMS = manylinux2014 $(addprefix manylinux_2_,17 24 27 28)
+
+.PHONY: demo gpu wheels test test-slow test-oldest lint format wheel benchmark scoreboard real-jobs scale picture
 
 demo: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 \
@@ -23,6 +29,10 @@ demo: $(VENV)/.installed
 
 gpu: $(if $(HAS_TORCH),,$(VENV)/.test-tools)
 	$(if $(HAS_TORCH),$(PYTHON),$(BIN)/python) benchmarks/on_gpu.py $(RESULTS) $(ONLY:%=--only=%)
+
+wheels:
+	$(PYTHON) -m pip download --no-deps --only-binary=:all: --python-version $(FOR) \
+		$(PLATFORMS:%=--platform %_$(ARCH)) --dest wheels $(MISSING)
 
 test: $(VENV)/.test-tools
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not slow'

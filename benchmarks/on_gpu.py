@@ -1,7 +1,8 @@
 """All that needs a card, in under nine minutes and without a network, the most important first.
 
-Each part has its own time limit, and the next runs whatever became of it. With no card, all is
-rehearsed at toy size on the CPU. This file builds the package, and so does not import it.
+Each part has its own time limit. Once the check and the build have passed, a part runs whatever
+became of the one before. With no card, all is rehearsed at toy size on the CPU. This file builds
+the package, and so does not import it.
 """
 
 import argparse
@@ -20,9 +21,8 @@ from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 MOST_SECONDS = 520
-BUILD = "Build"
 LEFT_OUT = 77  # The exit status of a part that lacks an optional package
-SECONDS_TO_END = 5  # For torchrun to end its workers, which are in sessions of their own
+SECONDS_TO_END = 5  # For pytest to print its failures, and for torchrun to end its workers
 LINES_TO_REPEAT = 15  # Of a part that has failed, at the end, which is all that a cut log shows
 REHEARSAL_PATIENCE = 4  # It may be on two busy cores.
 QUICK_BUILD = (
@@ -40,6 +40,10 @@ print(f"{os.cpu_count()} cores; Python {sys.version.split()[0]}", end=", ")
 print(f"torch {torch.__version__}")
 """
 
+# Lightning imports mpi4py wherever it is installed, and survives only an ImportError. Without an
+# MPI library the import raises another error. No part uses MPI, so this module takes its place.
+NO_MPI = "raise ImportError('make gpu runs without MPI')\n"
+
 Write = Callable[[str], object]
 
 
@@ -47,19 +51,22 @@ class Part(NamedTuple):
     title: str
     seconds: float
     arguments: Sequence[str | Path]  # Of Python
+    is_needed: bool = False  # By all later parts
 
 
 def parts(site: Path, wheels: Path, *, is_rehearsal: bool) -> Iterator[Part]:
     def benchmark(script: str, *arguments: str) -> list[str | Path]:
-        return [ROOT / "benchmarks" / script, *arguments, *["--toy"] * is_rehearsal]
+        size = ["--toy"] if is_rehearsal else []
+        return [ROOT / "benchmarks" / script, *arguments, *size]
 
     install = ["install", "--quiet", "--no-build-isolation", "--no-index", "--no-deps"]
     install = ["-m", "pip", *install, "--target", site]
     if brought := sorted(wheels.glob("*.whl")):
-        yield Part(f"{BUILD}: the wheels", 40, [*install, *brought])
-    yield Part(BUILD, 90, [*install, ROOT])
+        yield Part("The wheels", 10, [*install, *brought], is_needed=True)
+    yield Part("Check", 40, [ROOT / "benchmarks/readiness.py"], is_needed=True)
+    yield Part("Build", 90, [*install, ROOT], is_needed=True)
     pytest = ["-m", "pytest", ROOT / "tests/gpu", "--tb=short", "--no-header", "--timeout=100"]
-    yield Part("Tests", 170, [*pytest, "-p", "no:cacheprovider", "--disable-warnings", "-v"])
+    yield Part("Tests", 210, [*pytest, "-p", "no:cacheprovider", "--disable-warnings", "-v", "--durations=0"])
     yield Part("The demo on two ranks", 70, [ROOT / "benchmarks/two_ranks.py"])
     yield Part("Against torch.profiler", 80, benchmark("against_profiler.py"))
     yield Part("Planted jobs, and their fixes", 150, benchmark("diagnosis.py", "--only=on_a_gpu"))
@@ -92,6 +99,8 @@ def run_all(all_parts: Iterable[Part], deadline: float, write: Write, **options:
         else:
             outcomes[part.title] = Outcome("not run, as no time was left")
         write(f"This part: {outcomes[part.title].words}.\n")
+        if part.is_needed and outcomes[part.title].has_failed:
+            break
     write("\n## In all\n\n| Part | Outcome | Seconds |\n| --- | --- | --- |\n")
     for title, outcome in outcomes.items():
         write(f"| {title} | {outcome.words} | {outcome.seconds:.0f} |\n")
@@ -127,9 +136,9 @@ def _run(arguments: Sequence[str | Path], seconds: float, write: Write, options:
 
 
 def _end(process: subprocess.Popen) -> None:
-    """With all that it has started, which would stay on the card."""
+    """Interrupts it, so that it prints what it has, and then kills all that it has started."""
     with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGTERM)
+        os.killpg(process.pid, signal.SIGINT)
         end = time.monotonic() + SECONDS_TO_END
         while time.monotonic() < end:
             process.poll()
@@ -160,6 +169,8 @@ def main() -> None:
                 print(text, end="", file=file, flush=True)
 
         site = Path(folder, "site")
+        site.mkdir()
+        (site / "mpi4py.py").write_text(NO_MPI)
         environment = os.environ | {"PYTHONUNBUFFERED": "1", "CUDATIME_REHEARSAL": "1"}
         tools = f"{Path(sys.executable).parent}{os.pathsep}{site / 'bin'}"
         for name, first in {"PYTHONPATH": site, "PATH": tools}.items():
@@ -169,14 +180,15 @@ def main() -> None:
         chosen = [
             part
             for part in parts(site, arguments.wheels.resolve(), is_rehearsal=is_rehearsal)
-            if part.title.startswith(BUILD) or arguments.only.lower() in part.title.lower()
+            if part.is_needed or arguments.only.lower() in part.title.lower()
         ]
         write(f"# make gpu, {time.strftime('%Y-%m-%d')}\n\n{machine.stdout}")
-        write(f"\n{REHEARSAL}\n" * is_rehearsal)
+        caveat = f"\n{REHEARSAL}\n" if is_rehearsal else ""
+        write(caveat)
         chosen = [part._replace(seconds=part.seconds * patience) for part in chosen]
         deadline = start + MOST_SECONDS * patience
         has_passed = run_all(chosen, deadline, write, cwd=folder, env=environment)
-        write(f"\nIt took {time.monotonic() - start:.0f} s. {REHEARSAL * is_rehearsal}\n")
+        write(f"\nIt took {time.monotonic() - start:.0f} s.\n{caveat}")
     print(f"The results are in {arguments.results}")
     sys.exit(not has_passed)
 

@@ -13,7 +13,6 @@ pybind11_add_module(_core
   csrc/python/bindings.cpp
   csrc/statistics/history.cpp
   csrc/statistics/iteration_log.cpp
-  csrc/watchdog.cpp
 )
 target_include_directories(_core PRIVATE csrc)
 target_compile_features(_core PRIVATE cxx_std_17)

@@ -18,7 +18,7 @@ RESULTS ?= build/gpu-results.md
 # `make wheels` fetches what the machine of `make gpu` lacks, for that machine's Python.
 FOR ?= 3.12
 ARCH ?= x86_64
-MISSING ?= msgspec pyinstrument
+MISSING ?= msgspec
 PLATFORMS = manylinux2014 $(addprefix manylinux_2_,17 24 27 28)
 
 .PHONY: demo gpu wheels test test-slow test-oldest lint format wheel benchmark scoreboard real-jobs scale picture

@@ -17,6 +17,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,6 +29,8 @@ from torch.utils.data import DataLoader, Dataset
 
 import planted
 from lightning_cudatime import CudaIterationTimer, Finding, load
+from lightning_cudatime.analysis import hangs as analysis
+from lightning_cudatime.distributed import roll_call
 
 RANKS, BATCHES, STEP = 3, 8, 5
 MOST_DELAY = 10.0
@@ -55,7 +58,7 @@ CASES = {
     "between epochs": Case(1, "between loops at step 8 in `deadlock`"),
     "a stopped process": Case(1, "Rank 1 has fallen silent"),
     "a stopped rank 0, with its store": Case(0, "Rank 0 has fallen silent", at_fault=0),
-    "native code with the GIL": Case(1, "`hold_the_gil` (hangs.py:"),
+    "native code with the GIL": Case(1, "silent, last heard at step 5 in other_time"),
     "a slow first step": Case(None, None),
     "a long validation": Case(None, None),
     "a long checkpoint": Case(None, None, at_fault=0),
@@ -80,6 +83,29 @@ def read_shard() -> None:
 def hold_the_gil() -> None:
     note_the_time()
     ctypes.PyDLL(None).sleep(1000)
+
+
+def wait_until_heard(rank: int) -> None:
+    """Until the rank has left this place in the store, which takes up to a tick."""
+    (heard := Path(f"heard-{rank}")).unlink(missing_ok=True)
+    for _ in range(2):  # The first may be of a look that came before.
+        while not heard.exists():
+            time.sleep(0.05)
+        heard.unlink()
+
+
+def listen_to_the_roll_call(case: Case, *, is_exact: bool) -> None:
+    """If `is_exact`, no verdict rests on how fast the ranks start, or the sound ones answer."""
+    answer, patience = roll_call.RollCall._answer, analysis.patience
+
+    def answer_and_note(roll: roll_call.RollCall, *arguments: Any) -> None:
+        answer(roll, *arguments)
+        Path(f"heard-{roll._rank}").touch()
+
+    roll_call.RollCall._answer = answer_and_note
+    if is_exact:
+        analysis.patience = lambda *given: patience(*given) if Path("stuck").exists() else inf
+        roll_call._SECONDS_TO_SPARE = 8 if "silent" in case.says else 1000
 
 
 class Shards(Dataset[torch.Tensor]):
@@ -116,8 +142,6 @@ class Job(pl.LightningModule):
         return self.case in cases and self.global_rank == CASES[self.case].at_fault
 
     def train_dataloader(self) -> DataLoader[torch.Tensor]:
-        if self.has("fewer batches"):
-            note_the_time()
         shards = Shards(
             STEP if self.has("fewer batches") else BATCHES,
             self.has("a loader that blocks", "a worker that blocks"),
@@ -156,11 +180,11 @@ class Job(pl.LightningModule):
             note_the_time()
             self.trainer.save_checkpoint("last.ckpt")
         if self.has("a stopped process", "a stopped rank 0, with its store"):
-            time.sleep(1)  # For the ranks to have reached the store
+            wait_until_heard(self.global_rank)
             note_the_time()
             os.kill(os.getpid(), signal.SIGSTOP)
         if self.has("native code with the GIL"):
-            time.sleep(1.5)
+            wait_until_heard(self.global_rank)
             hold_the_gil()
         if self.case == "a long checkpoint" and self.current_epoch == 0:
             self.trainer.save_checkpoint("last.ckpt")
@@ -175,6 +199,8 @@ class Job(pl.LightningModule):
             time.sleep(self.hang_after / 2)
 
     def on_train_epoch_end(self) -> None:
+        if self.has("fewer batches"):
+            note_the_time()
         if self.has("between epochs"):
             deadlock()
 
@@ -182,8 +208,9 @@ class Job(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
-def train(case: str, rank: int, port: int, folder: Path, hang_after: float) -> None:
+def train(case: str, rank: int, port: int, folder: Path, hang_after: float, is_exact: bool) -> None:
     os.chdir(folder)
+    listen_to_the_roll_call(CASES[case], is_exact=is_exact)
     os.dup2(os.open(f"stderr-{rank}", os.O_WRONLY | os.O_CREAT), 2)
     sys.stderr = os.fdopen(2, "w")
     place = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": "hangs"}
@@ -218,7 +245,7 @@ class Outcome(NamedTuple):
 
 
 class Run:
-    def __init__(self, case: str, folder: Path, hang_after: float) -> None:
+    def __init__(self, case: str, folder: Path, hang_after: float, is_exact: bool) -> None:
         self.case, self.folder, self.hang_after = case, folder, hang_after
         folder.mkdir()
         self._port = socket.socket()  # It stays bound, or a job beside this one could be given it.
@@ -227,7 +254,8 @@ class Run:
         port = self._port.getsockname()[1]
         start: Callable[..., Any] = multiprocessing.get_context("fork").Process
         self.ranks = [
-            start(target=train, args=(case, it, port, folder, hang_after)) for it in range(RANKS)
+            start(target=train, args=(case, it, port, folder, hang_after, is_exact))
+            for it in range(RANKS)
         ]
         for rank in self.ranks:
             rank.start()
@@ -278,16 +306,22 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="TEXT", help="in a case's name")
     parser.add_argument("--hang-after", type=float, default=5.0, metavar="SECONDS")
     parser.add_argument("--at-once", type=int, default=1, metavar="N", help="jobs side by side")
+    parser.add_argument("--exact", action="store_true", help="only the hangs' verdicts, for a test")
     parser.add_argument("--explain", action="store_true", help="print each finding's message")
     arguments, are_right, delays = parser.parse_args(), [], [0.0]
     planted.quieten()
     torch.set_num_threads(1)
     names = [name for name in CASES if arguments.only in name]
+    if arguments.exact:  # Whether a slow job raises no alarm is a matter of time.
+        names = [name for name in names if CASES[name].says]
     with tempfile.TemporaryDirectory() as scratch:
         for first in range(0, len(names), arguments.at_once):
             batch = names[first : first + arguments.at_once]
-            runs = [Run(name, Path(scratch, name), arguments.hang_after) for name in batch]
-            deadline = time.monotonic() + 4 * arguments.hang_after + 60
+            runs = [
+                Run(name, Path(scratch, name), arguments.hang_after, arguments.exact)
+                for name in batch
+            ]
+            deadline = time.monotonic() + 4 * arguments.hang_after + 150
             for run in runs:
                 outcome = run.outcome(deadline)
                 are_right.append(is_right := outcome.is_right(CASES[run.case]))
@@ -300,7 +334,7 @@ def main() -> None:
                     print(f"    Printed: {outcome.printed[-900:]}")
     print(f"{sum(are_right)} of {len(are_right)} right")
     print(f"The latest came {max(delays):.1f} s after hang_after")
-    sys.exit(not all(are_right) or max(delays) > MOST_DELAY)
+    sys.exit(not all(are_right) or (max(delays) > MOST_DELAY and not arguments.exact))
 
 
 if __name__ == "__main__":

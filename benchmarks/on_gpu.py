@@ -1,8 +1,8 @@
 """All that needs a card, in under nine minutes and without a network, the most important first.
 
-Each part has its own time limit. Once the check and the build have passed, a part runs whatever
-became of the one before. With no card, all is rehearsed at toy size on the CPU. This file builds
-the package, and so does not import it.
+Each part has its own seconds, and those that the parts before it have left. Once the check and the
+build have passed, a part runs whatever became of the one before. With no card, all is rehearsed at
+toy size on the CPU. This file builds the package, and so does not import it.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
+GPU_TESTS = ROOT / "tests/gpu"
 MOST_SECONDS = 520
 LEFT_OUT = 77  # The exit status of a part that lacks an optional package
 SECONDS_TO_END = 5  # For pytest to print its failures, and for torchrun to end its workers
@@ -59,22 +60,30 @@ def parts(site: Path, wheels: Path, *, is_rehearsal: bool) -> Iterator[Part]:
         size = ["--toy"] if is_rehearsal else []
         return [ROOT / "benchmarks" / script, *arguments, *size]
 
+    def tests(*chosen: str | Path) -> list[str | Path]:
+        brief = "--tb=short", "--no-header", "--disable-warnings", "--durations=8"
+        return ["-m", "pytest", "-v", "-p", "no:cacheprovider", *brief, *chosen]
+
     install = ["install", "--quiet", "--no-build-isolation", "--no-index", "--no-deps"]
     install = ["-m", "pip", *install, "--target", site]
-    if brought := sorted(wheels.glob("*.whl")):
-        yield Part("The wheels", 10, [*install, *brought], is_needed=True)
-    yield Part("Check", 40, [ROOT / "benchmarks/readiness.py"], is_needed=True)
-    yield Part("Build", 90, [*install, ROOT], is_needed=True)
-    pytest = ["-m", "pytest", ROOT / "tests/gpu", "--tb=short", "--no-header", "--timeout=100"]
-    yield Part("Tests", 210, [*pytest, "-p", "no:cacheprovider", "--disable-warnings", "-v", "--durations=0"])
-    yield Part("The demo on two ranks", 70, [ROOT / "benchmarks/two_ranks.py"])
-    yield Part("Against torch.profiler", 80, benchmark("against_profiler.py"))
-    yield Part("Planted jobs, and their fixes", 150, benchmark("diagnosis.py", "--only=on_a_gpu"))
-    yield Part("A mark, and a reading of NVML", 30, [ROOT / "benchmarks/marks.py"])
-    yield Part("Overhead, tiny MLP", 60, benchmark("overhead.py", "--sets=1", "--rounds=10"))
+    tags = "none", "abi3", f"cp{sys.version_info.major}{sys.version_info.minor}"  # Not another's
+    if brought := sorted({wheel for tag in tags for wheel in wheels.glob(f"*-{tag}-*.whl")}):
+        yield Part("The wheels", 5, [*install, *brought], is_needed=True)
+    yield Part("Check", 35, [ROOT / "benchmarks/readiness.py"], is_needed=True)
+    yield Part("Build", 40, [*install, ROOT], is_needed=True)
+    yield Part(
+        "Tests on one rank", 85, tests("--ignore", GPU_TESTS / "test_two_ranks.py", GPU_TESTS)
+    )
+    yield Part("Tests on two ranks", 55, tests(GPU_TESTS / "test_two_ranks.py"))
+    yield Part("The demo on two ranks", 35, [ROOT / "benchmarks/two_ranks.py"])
+    yield Part("Against torch.profiler", 40, benchmark("against_profiler.py"))
+    yield Part("A mark, and a reading of NVML", 20, [ROOT / "benchmarks/marks.py"])
+    yield Part("After a trace", 20, benchmark("after_trace.py"))
+    yield Part("Overhead, tiny MLP", 30, benchmark("overhead.py", "--sets=1", "--rounds=6"))
     for job in ("resnet", "transformer"):
         turns = "--sets=1", "--rounds=4", "--steps=10"
-        yield Part(f"Overhead, {job}", 60, benchmark("overhead.py", job, *turns))
+        yield Part(f"Overhead, {job}", 30, benchmark("overhead.py", job, *turns))
+    yield Part("Planted jobs, and their fixes", 90, benchmark("diagnosis.py", "--only=on_a_gpu"))
 
 
 class Outcome(NamedTuple):
@@ -89,13 +98,15 @@ class Outcome(NamedTuple):
 
 def run_all(all_parts: Iterable[Part], deadline: float, write: Write, **options: object) -> bool:
     """Says whether none has failed. `options` are those of `subprocess.Popen`."""
-    outcomes = {}
+    outcomes, spare = {}, 0.0
     for part in all_parts:
         write(f"\n## {part.title}\n\n")
-        if (seconds := min(part.seconds, deadline - time.monotonic() - SECONDS_TO_END)) > 0:
+        seconds = min(part.seconds + spare, deadline - time.monotonic() - SECONDS_TO_END)
+        if seconds > 0:
             write("```text\n")
             outcomes[part.title] = _run(part.arguments, seconds, write, options)
             write("```\n\n")
+            spare = max(seconds - outcomes[part.title].seconds, 0.0)
         else:
             outcomes[part.title] = Outcome("not run, as no time was left")
         write(f"This part: {outcomes[part.title].words}.\n")

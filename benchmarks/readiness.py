@@ -14,7 +14,6 @@ NEEDS = {
     "nvidia-ml-py": "pynvml",
     "packaging": "packaging",
     "psutil": "psutil",
-    "pyinstrument": "pyinstrument",
     "rich": "rich",
     "setuptools": "setuptools",
     "pybind11": "pybind11",

@@ -1,9 +1,10 @@
 """GPU-accurate iteration timing for PyTorch Lightning, Fabric and plain loops."""
 
-from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from lightning_cudatime.imports import import_quietly
 
 __all__ = ["CudaIterationTimer", "Finding", "LoopTimer", "Summary", "load", "region"]
 __version__ = "0.1.0"
@@ -34,7 +35,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _MODULE_OF:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
+        globals()[name] = getattr(import_quietly(f"{__name__}.{_MODULE_OF[name]}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

@@ -34,6 +34,9 @@ class _Shared:
     def __deepcopy__(self, memo: object) -> _Shared:
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Shared, ()  # A pickle may end up in a checkpoint, and has no summary.
+
 
 class CudaIterationTimer(Timer, Callback):
     """Logs where each iteration's time goes, on the GPU's own clock and without waiting for it.
@@ -126,11 +129,11 @@ class CudaIterationTimer(Timer, Callback):
 
     # A run holds native handles, so a copy or a pickle starts without any.
     def __getstate__(self) -> dict[str, Any]:
-        left_out = ("_adapters", "_steps", *_MODELS_METHODS)
+        left_out = ("_adapters", "_steps", "_last_summary", *_MODELS_METHODS)
         return {name: it for name, it in vars(self).items() if name not in left_out}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_of_copies": _Shared()} | state)  # The first release's pickles lack it.
+        vars(self).update(state)
         self._forget_runs()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -17,7 +17,7 @@ from lightning_cudatime.model.traces import MOST_STEPS, USUAL_STEPS
 from lightning_cudatime.words import printable
 
 _PROGRAM = "lightning-cudatime"
-_RUN = "a run folder, its summary.json, or a folder above runs, of which the latest is taken"
+_RUN = "a run folder, its summary.json, or a folder above runs"
 _BAD_INPUT, _INTERRUPTED, _BROKEN_PIPE = 2, 130, 141
 
 
@@ -36,6 +36,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (CommandError, BadFileError, OSError) as error:
         has_parts = isinstance(error, OSError) and error.filename and error.strerror
         _complain(f"{error.filename}: {error.strerror}" if has_parts else str(error))  # type: ignore[union-attr]
+        return _BAD_INPUT
+    except MemoryError:
+        _complain(f"there is not enough memory for {command} to read these files")
         return _BAD_INPUT
     except KeyboardInterrupt:
         return _INTERRUPTED
@@ -57,7 +60,7 @@ def _parser() -> ArgumentParser:
         # An abbreviation that works today would break with a later flag.
         its = subparsers.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         if of_a_run:
-            its.add_argument("--method", choices=METHODS, help="take the latest run of this")
+            its.add_argument("--method", choices=METHODS, help="take the latest run of this method")
         return its
 
     report = command("report", "print where a run's time went, and why")
@@ -80,8 +83,8 @@ def _parser() -> ArgumentParser:
         "--fail-above",
         type=_percent,
         metavar="PERCENT",
-        help="exit 1 if AFTER's steady iteration is slower by more than this, as in 10%% or 10, "
-        "and by more than the noise",
+        help="exit 1 if AFTER does its work slower by more than this, as in 10%% or 10, and by "
+        "more than the noise; exit 3 if that cannot be judged",
     )
 
     compare.add_argument("--html", metavar="FILE", help="also write the comparison as a page")

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import logging
+import signal
+import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
 from traceback import walk_tb
 from typing import Final, NamedTuple, ParamSpec, TypeVar
 
-from lightning_cudatime.signals import came_from_a_handler
+from lightning_cudatime.streams import has_room
 from lightning_cudatime.words import as_unicode
 
 P = ParamSpec("P")
@@ -37,6 +39,7 @@ LOGGING: Final = Domain("logging")
 COLLECTIVES: Final = Domain("the reduction over ranks")
 EXCHANGE: Final = Domain("the exchange of rows between epochs' ends", retries=True)
 SUMMARY: Final = Domain("the summary", retries=True)
+PRINTING: Final = Domain("printing", retries=True)
 SAVING: Final = Domain("saving the run", retries=True)
 FINDING_THE_FOLDER: Final = Domain(SAVING.name)
 # What no other domain covers. It never gives up, or the rank would miss its peers' collectives.
@@ -45,6 +48,8 @@ THE_REST: Final = Domain("the timer", retries=True)
 
 
 def warn(message: str) -> None:
+    if not has_room(sys.stderr):  # The job would wait here. The summary's notes still tell.
+        return
     text = f"lightning-cudatime: {message}"
     try:
         warnings.warn(text, RuntimeWarning, stacklevel=2)
@@ -79,24 +84,42 @@ class Failures:
         return partial(self.run, domain, work)
 
     def report(self, domain: Domain, error: Exception) -> None:
-        if came_from_a_handler(error):  # It only happened to strike in the timer's code.
+        if _came_from_a_handler(error):  # It only happened to strike in the timer's code.
             raise error
         if not domain.retries:
             self.off.add(domain)
             self.is_timing = TIMING not in self.off
-        self.note(domain.name, cause := f"{type(error).__name__}: {error}")
+        functions, kind = [frame.f_code for frame, _ in walk_tb(error.__traceback__)], type(error)
+        # Notes are saved, and a message may hold the user's data. So only the warning has it.
+        where = f" in `{functions[-1].co_name}`" if functions else ""
+        self.note(domain.name, kind.__name__ + where)
         # The rest has many parts, and one's failure must not hide another's.
-        functions = [frame.f_code for frame, _ in walk_tb(error.__traceback__)]
         if (failure := (domain, functions[-1] if domain is THE_REST else None)) not in self._told:
             self._told.add(failure)
-            then = "will be tried again" if domain.retries else "is off for the rest of this run"
-            warn(
-                f"{domain.name} failed on rank {self.rank} and {then}. Training goes on. "
-                f"The cause: {cause}"
-            )
+            self.tell(domain, f"{kind.__name__}: {error}")
+
+    def tell(self, domain: Domain, cause: str) -> None:
+        then = "will be tried again" if domain.retries else "is off for the rest of this run"
+        warn(
+            f"{domain.name} failed on rank {self.rank} and {then}. Training goes on. "
+            f"The cause: {cause}"
+        )
 
     def note(self, name: str, cause: str) -> bool:
         """Keeps a part's first cause for the summary's notes. Says whether this is that one."""
         is_first = name not in self.causes
         self.causes.setdefault(name, as_unicode(cause[:_LONGEST_KEPT_CAUSE]))
         return is_first
+
+
+def _came_from_a_handler(error: BaseException) -> bool:
+    """Python runs a signal's handler inside whatever the main thread is doing."""
+    codes = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
+    return any(frame.f_code in codes for frame, _ in walk_tb(error.__traceback__))
+
+
+def _code_of(handler: object) -> object:
+    if isinstance(handler, partial):
+        return _code_of(handler.func)
+    function = handler if hasattr(handler, "__code__") else type(handler).__call__
+    return getattr(function, "__code__", None)

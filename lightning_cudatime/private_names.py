@@ -3,6 +3,7 @@
 from lightning_cudatime.failures import warn
 
 _PREFETCH = "the check on whether the loaders' workers keep up"
+_ENDING = "ending the run at an exception; it ends when Python does"
 _MONITORS = "the values for monitors in mid-epoch, and the bare keys at its end"
 
 NEEDED_FOR = {
@@ -25,7 +26,9 @@ NEEDED_FOR = {
     "_val_check_time_interval": "validations by the clock in the time remaining",
     "_wrap_closure": "telling a manual optimizer's closure from its update",
     # transformers
-    "_run_epoch": "ending the run at an exception; it ends when Python does",
+    "_evaluate": _ENDING,
+    "_finalize_training": _ENDING,
+    "_run_epoch": _ENDING,
     "_save_checkpoint": "naming the cost of checkpoints",
     # torch
     "_MultiProcessingDataLoaderIter": _PREFETCH,

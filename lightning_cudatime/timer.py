@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from math import inf
 from numbers import Integral, Real
 from pathlib import Path
@@ -21,6 +22,7 @@ from torch.compiler import is_dynamo_compiling
 
 from lightning_cudatime.distributed.group import Group, has_process_group
 from lightning_cudatime.failures import THE_REST, TIMING, Failures, warn
+from lightning_cudatime.imports import import_quietly
 from lightning_cudatime.integrations.ddp import ddp_wrappers
 from lightning_cudatime.integrations.loop import LoopAdapter
 from lightning_cudatime.integrations.peak_flops import look_up
@@ -36,6 +38,7 @@ T = TypeVar("T")
 
 PhaseName = Literal["transfer", "augment", "forward", "backward", "optimizer"]
 _PHASES = {name: f"{name}_time" for name in get_args(PhaseName)}
+_PEAKS = "lightning_fabric.utilities.throughput"  # Its import takes a second.
 
 
 class LoopTimer(SelfClosingTimer[LoopAdapter]):
@@ -120,11 +123,12 @@ class LoopTimer(SelfClosingTimer[LoopAdapter]):
         adapt = partial(
             LoopAdapter, model=model, log_fn=log_fn, row_interval=int(log_every_n_steps)
         )
-        self._adapter = adapter = failures.run(THE_REST, start_run, plan, adapt, failures)
-        if adapter:
+        if isinstance(peak_flops, torch.dtype):  # Now, while no other code draws random numbers
+            failures.run(THE_REST, import_quietly, _PEAKS)
+        if adapter := failures.run(THE_REST, start_run, plan, adapt, failures):
+            self._open(adapter)
             adapter.run.session.find_peak_flops = partial(_peak_flops, group.device, peak_flops)
             failures.run(TIMING, adapter.attach)
-            failures.run(THE_REST, self._listen_for_endings, adapter.run)
 
     def wrap(self, loader: Iterable[T], stage: Stage = "train") -> TimedLoader[T]:
         """Gives the same batches, as often as the loader does, and makes an iteration of each.
@@ -182,8 +186,8 @@ class LoopTimer(SelfClosingTimer[LoopAdapter]):
             adapter.failures.run(THE_REST, self._close, None if is_success else error)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy, as in that of a model that holds the timer, is a timer that has been closed."""
-        return {"_last_summary": self._last_summary}
+        """A copy, as in that of a model that holds the timer, is closed and has no summary."""
+        return {}
 
 
 @dataclass
@@ -239,17 +243,23 @@ def _device_of(
     parameter = next(model.parameters(), None)
     if parameter is None or parameter.is_meta:
         raise ValueError("The model has no parameter on a device, so pass device=...")
-    if parameter.is_cpu and has_process_group() and dist.get_backend(group) == "nccl":
+    if parameter.is_cpu and has_process_group() and _trains_on_a_gpu(group):
         return torch.device("cuda", torch.cuda.current_device())  # The weights are offloaded.
     return parameter.device
+
+
+def _trains_on_a_gpu(group: dist.ProcessGroup | None) -> bool:
+    """A job on the CPU may have NCCL by default, but it has not started CUDA."""
+    if dist.get_backend(group) == "nccl":
+        return True
+    has_started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+    return has_started and "cuda:nccl" in dist.get_backend_config(group)
 
 
 def _peak_flops(device: torch.device, given: float | torch.dtype | None) -> float | None:
     if not isinstance(given, torch.dtype):
         return given and float(given)
-    from lightning_fabric.utilities.throughput import get_available_flops  # It takes a second.
-
-    return look_up(get_available_flops, device, given)
+    return look_up(import_module(_PEAKS).get_available_flops, device, given)
 
 
 def _not_one_of(what: str, names: Sequence[str], given: object) -> str:

@@ -4,11 +4,14 @@ import re
 import subprocess
 import sys
 import time
+from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 import on_gpu
+import readiness
 from cases import HEALTHY, Case
 from jobs import Loader, Model, summarize
 from lightning_cudatime import CudaIterationTimer
@@ -80,6 +83,37 @@ def test_gpu_harness_ends_with_the_last_lines_of_what_failed():
     ending = "".join(written).partition("## In all")[2]
     assert ending.endswith("98\nthe cause\n```\n")
     assert ("early" in ending, "a figure" in ending) == (False, False)
+
+
+def test_gpu_harness_interrupts_a_part_so_that_it_prints_its_failures():
+    slow = "import time\ntry: time.sleep(600)\nfinally: print('the failures so far')"
+    written = []
+    on_gpu.run_all([on_gpu.Part("slow", 3, ["-c", slow])], time.monotonic() + 200, written.append)
+    assert "the failures so far\n" in written
+
+
+def test_gpu_harness_stops_at_a_failed_check():
+    parts = [
+        on_gpu.Part("check", 60, ["-c", "raise SystemExit('the cure')"], is_needed=True),
+        on_gpu.Part("later", 60, ["-c", "print('a figure')"]),
+    ]
+    written = []
+    assert not on_gpu.run_all(parts, time.monotonic() + 200, written.append)
+    assert ("".join(written).endswith("the cure\n```\n"), "a figure\n" in written) == (True, False)
+
+
+def test_gpu_parts_fit_into_the_budget():
+    Path("a-1-py3-none-any.whl").touch()
+    parts = on_gpu.parts(Path("site"), Path(), is_rehearsal=False)
+    assert sum(part.seconds for part in parts) <= on_gpu.MOST_SECONDS
+
+
+def test_gpu_check_covers_each_dependency_and_names_the_cure(monkeypatch):
+    required = map(Requirement, requires("lightning-cudatime"))
+    assert {it.name for it in required if not it.marker} <= readiness.NEEDS.keys()
+    monkeypatch.setitem(sys.modules, "pynvml", None)
+    with pytest.raises(SystemExit, match=r'make wheels FOR=3\.\d+ .*MISSING="nvidia-ml-py"'):
+        readiness.main()
 
 
 def test_demo_that_speeds_up_has_not_failed(cpu):

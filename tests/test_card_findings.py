@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from card_jobs import Job, Kernels
 from jobs import Loader, Model, hooks, summarize
 from lightning_cudatime import LoopTimer
+from lightning_cudatime.analysis.diagnose import diagnose
 from simulator.nvml import HEAT, POWER_BRAKE, POWER_CAP
 from simulator.virtual_time import gpu, host
 
@@ -244,6 +245,10 @@ def test_pinning_leaves_the_copy(run):
         about(60.2, 0.005),
     )
     assert "Set pin_memory=True" in finding.message
+    assert "non_blocking" not in finding.message
+    for method in ("loop", "train"):  # Only Lightning moves batches so by itself.
+        (finding,), _ = diagnose(replace(summary, method=method))
+        assert "non_blocking" in finding.message
 
 
 @pytest.mark.parametrize(("lanes", "ms"), [(8, 12.3), (1, 6.2)])

@@ -17,7 +17,6 @@ import synthetic
 from jobs import Loader, Model, summarize
 from lightning_cudatime import CudaIterationTimer, load
 from lightning_cudatime.reports.page.render import render_report
-from lightning_cudatime.reports.table import print_summary
 from lightning_cudatime.storage.saved_run import open_run
 from lightning_cudatime.words import rank_list
 from saved_runs import FORMAT_1, assert_holds, command, complaint, rank_file, saved
@@ -28,7 +27,7 @@ FINISHED = FORMAT_1 / "finished"
 def test_report_is_what_the_run_printed(either_clock, capsys):
     timer = CudaIterationTimer(dirpath="a [b]")
     summary = summarize(Model(), Loader(20, 15), Loader(3), timer=timer)
-    table = capsys.readouterr().out.removesuffix("All figures: a [b]/summary.json\n")
+    table = capsys.readouterr().out.partition("All figures: ")[0]
     for location in ("a [b]", "a [b]/", "a [b]/summary.json", rank_file("a [b]")):
         assert command("report", location) == (0, table, "")
         status, out, err = command("report", location, "--json")
@@ -192,10 +191,8 @@ def test_version_is_the_packages(cpu):
 
 
 @pytest.mark.parametrize(("status", "comes_first"), [("finished", False), ("interrupted", True)])
-def test_run_that_ended_early_leads_to_what_it_lacks(capsys, status, comes_first):
+def test_run_that_ended_early_leads_to_what_it_lacks(status, comes_first):
     run = open_run(str(FORMAT_1 / "finished"))
     summary = replace(run.summary, status=status, notes=["A note."])
     page = render_report(replace(run, summary=summary))
     assert (page.index("A note.</p>") < page.index('<div class="finding')) == comes_first
-    print_summary(summary, "my run/summary.json")
-    assert ("report 'my run/summary.json'" in capsys.readouterr().out) == comes_first

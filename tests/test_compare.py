@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from jobs import Loader, Model, hooks, ms
+from jobs import Loader, Model, hooks, ms, summarize
+from lightning_cudatime import CudaIterationTimer
 from lightning_cudatime.measure.steady import noise_of
 from saved_runs import FORMAT_1, command, complaint, saved
 from simulator.virtual_time import gpu
@@ -64,14 +65,13 @@ def test_fit_is_compared_with_the_fit_before_a_test(cpu):
     assert (result.status, "the latest fit of 2 runs" in result.words) == (1, True)
 
 
-def test_method_picks_the_fits_of_scripts_that_end_with_a_test(cpu):
+def test_training_is_taken_from_scripts_that_end_with_a_test(cpu):
     for name, step in (("before", 10), ("after", 30)):
         saved(name, Model(step))
         saved(name, method="test")
     gate = ("compare", "before", "after", "--fail-above", "10")
-    assert (command(*gate).status, "pass --method fit" in command(*gate).words) == (0, True)
-    assert command(*gate, "--method", "fit").status == 1
-    assert json.loads(command("report", "after", "--json", "--method=fit").out)["method"] == "fit"
+    assert (command(*gate).status, command(*gate, "--method", "test").status) == (1, 0)
+    assert json.loads(command("report", "after", "--json").out)["method"] == "fit"
     assert "after: there is no predict run" in complaint("report", "after", "--method=predict")
 
 
@@ -81,9 +81,36 @@ def test_slow_step_that_keeps_coming_back_is_no_noise(cpu):
 
 def test_run_too_short_to_judge(cpu):
     result = verdict([10] * 20, [50, 50])
-    assert (result.status, result.words.endswith("Not judged.")) == (0, True)
-    assert "--fail-above has not judged" in result.err
+    assert (result.status, "Not judged, as a run has too few" in result.words) == (3, True)
+    assert "--fail-above cannot judge" in result.err
+    assert command("compare", "before", "after").status == 0
     assert verdict([10] * 20, [10] * 20).err == ""
+
+
+@pytest.mark.parametrize(
+    ("size", "step_ms", "status"), [(8, 20, 0), (8, 43, 0), (8, 45, 1), (1, 5, 0), (1, 6, 1)]
+)
+def test_gate_judges_the_samples_a_second(cpu, size, step_ms, status):
+    saved("before", Model(10), DataLoader(torch.ones(40, 4), 2))
+    saved("after", Model(step_ms), DataLoader(torch.ones(20 * size, 4), size))
+    result = command("compare", "before", "after", "--fail-above", "10%")
+    assert (result.status, "slower for each sample" in result.words) == (status, True)
+    assert "The iterations differ in size" in result.words
+
+
+def test_tokens_come_before_samples(cpu):
+    for name, length, step_ms in (("before", 4, 10), ("after", 16, 20)):
+        timer = CudaIterationTimer(dirpath=name, length_fn=torch.numel)
+        summarize(Model(step_ms), DataLoader(torch.ones(40, length), 2), timer=timer)
+    result = command("compare", "before", "after", "--fail-above", "10%")
+    assert (result.status, "the same tokens, AFTER is 50.0% faster" in result.words) == (0, True)
+
+
+@pytest.mark.parametrize(("size", "status"), [(2, 1), (8, 3)])
+def test_batches_that_cannot_be_counted_are_judged_only_at_one_size(cpu, size, status):
+    saved("before", Model(10), DataLoader(range(40), 2, collate_fn=str))
+    saved("after", Model(20), DataLoader(range(20 * size), size, collate_fn=str))
+    assert command("compare", "before", "after", "--fail-above", "10%").status == status
 
 
 def test_each_phase_has_its_change_and_its_noise(cpu):

@@ -213,13 +213,12 @@ def test_summary_after_the_driver_has_failed(cuda, capsys):
     assert summary.notes[0].startswith("On rank 0, timing the GPU has failed: cuInit returned")
 
 
-def test_cause_is_stored_short_and_printed_as_text(cpu, capsys):
+def test_note_has_the_type_of_the_error_and_not_its_message(cpu):
     def fails(_):
         raise ValueError(os.fsdecode(b"[red]\x1b[2J\xe9") + "x" * 10**6)
 
     survives("length_fn", timer=CudaIterationTimer(dirpath="run", length_fn=fails))
-    assert len(load("run").notes[0]) < 400
-    assert r"[red]\x1b[2J\udce9" in capsys.readouterr().out
+    assert load("run").notes[0] == "On rank 0, length_fn has failed: ValueError in `fails`"
 
 
 def test_bug_in_mid_epoch_keeps_what_was_measured(either_clock):

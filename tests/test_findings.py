@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from jobs import Loader, MemoryLogger, Model, hooks, make_trainer, ms, slow_backward, summarize
 from lightning_cudatime import CudaIterationTimer
 from lightning_cudatime.analysis.diagnose import diagnose
-from lightning_cudatime.measure import cores
+from lightning_cudatime.measure import cores, system
 from simulator.virtual_time import gpu, host, sync
 
 
@@ -400,8 +400,12 @@ def test_what_the_quickest_fetch_takes_is_predicted_to_stay(cpu):
     ],
 )
 def test_workers_are_set_against_the_cores_of_the_job(cpu, monkeypatch, number, quota, says):
-    Path("cpu.max").write_text(f"{quota}\n")
-    monkeypatch.setattr(cores, "_CGROUP", Path())
+    Path("own").write_text("0::/slurm/job/step\n")
+    Path("slurm/job/step").mkdir(parents=True)
+    Path("slurm/job/step/cpu.max").write_text("max 100000\n")
+    Path("slurm/job/cpu.max").write_text(f"{quota}\n")
+    monkeypatch.setattr(system, "_CGROUP", Path())
+    monkeypatch.setattr(system, "_OWN_CGROUPS", Path("own"))
     monkeypatch.setattr(cores.os, "sched_getaffinity", lambda _: set(range(number)))
     loader = DataLoader(range(60), 3, collate_fn=lambda _: (host(45), torch.ones(2, 4))[1])
     message = only(summarize(Model(10), loader), "input_bound").message
@@ -712,3 +716,26 @@ def test_run_that_has_recovered_says_so(cpu):
     summary = summarize(Model(500), Loader(400), callbacks=[slow])
     assert kinds(summary) == ["overhead_bound"]
     assert summary.notes[0].startswith("The latest iterations are faster, at 500.00 ms.")
+
+
+def test_quota_of_a_control_group_under_v1(monkeypatch):
+    Path("own").write_text("4:memory:/\n3:cpu,cpuacct:/pod/job\n")
+    for folder, quota in (("cpu", -1), ("cpu/pod", 150_000), ("cpu/pod/job", 400_000)):
+        Path(folder).mkdir()
+        Path(folder, "cpu.cfs_quota_us").write_text(f"{quota}\n")
+        Path(folder, "cpu.cfs_period_us").write_text("100000\n")
+    monkeypatch.setattr(system, "_CGROUP", Path())
+    monkeypatch.setattr(system, "_OWN_CGROUPS", Path("own"))
+    assert cores.allowed_cores()[2] == 1.5
+
+
+def test_iterable_dataset_gets_no_workers_before_it_splits_its_samples(cpu):
+    class Shards(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            for _ in range(60):
+                host(45)
+                yield torch.ones(4)
+
+    message = only(summarize(Model(10), DataLoader(Shards())), "input_bound").message
+    assert "Add workers only once it gives each its own share" in message
+    assert "set num_workers" not in message

@@ -187,8 +187,8 @@ def test_over_ranks(driver_library, is_shared):
     train, shares = summary.stages["train"], [row.stages["train"].gpu_busy for row in summary.ranks]
     assert first == second
     if is_shared:
-        assert (first, train.gpu_busy, shares) == (None, None, [share(0.75), None])
-        assert train.gpu_busy_reason == "on rank 1, another process is on the card"
+        assert (first, train.gpu_busy, shares) == (share(0.75), share(0.75), [share(0.75), None])
+        assert summary.ranks[1].stages["train"].gpu_busy_reason == "another process is on the card"
     else:
         assert [first, train.gpu_busy, *shares] == list(map(share, (0.625, 0.625, 0.75, 0.5)))
 

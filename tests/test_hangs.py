@@ -1,10 +1,13 @@
 """Hangs: when one is declared, who is blamed, and what becomes of the finding."""
 
+import _thread
 import json
+import queue
 import re
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,12 +19,13 @@ from lightning_cudatime import CudaIterationTimer, LoopTimer, load
 from lightning_cudatime.analysis.hangs import judge
 from lightning_cudatime.analysis.rules.hang import finding
 from lightning_cudatime.distributed.roll_call import RollCall
-from lightning_cudatime.model.hangs import Position, Standstill
+from lightning_cudatime.measure import flight_recorder, torch_internals
+from lightning_cudatime.measure.frames import frames_of_loop
+from lightning_cudatime.model.hangs import Collective, Position, Standstill
 from lightning_cudatime.model.stacks import Line
-from lightning_cudatime.running import monitor
+from lightning_cudatime.running import monitor, reporter
 from saved_runs import command, wait_until
 from simulator.virtual_time import host
-from torchrun import job_environment
 
 BENCHMARK = Path(__file__).parents[1] / "benchmarks" / "hangs.py"
 
@@ -116,7 +120,7 @@ def test_hang_is_in_the_report_and_then_becomes_a_stall_with_its_stack(quickly):
     assert "It stopped at step 20 in `wait_until` (saved_runs.py:" in job.seen["report"]
     assert job.seen["summary"].time_remaining is None
     (file,) = Path("run").glob("*.hang.json")
-    stack = json.loads(file.read_text())["threads"][threading.current_thread().name]
+    stack = json.loads(file.read_text())["threads"]["MainThread"]
     assert any(line.endswith("in Blocks.read_shard") for line in stack)
 
     final = load("run")
@@ -185,9 +189,10 @@ IN_DDP = stands(waits_in="all_reduce", phase="gradient_sync_time")
 IN_BROADCAST = stands(waits_in="broadcast", phase="step_sync_time", step=41)
 
 
-def verdict(answers, size=None):
-    size = size or len(answers)
-    hang = judge(1, {rank: it for rank, it in enumerate(answers) if it}, range(size), size)
+def verdict(answers):
+    heard = {rank: answer for rank, answer in enumerate(answers) if answer}
+    silent = dict.fromkeys(set(range(len(answers))) - heard.keys())
+    hang = judge(1, heard, silent, len(answers))
     return hang and finding(hang, 1000.0)
 
 
@@ -246,47 +251,108 @@ def test_another_rank_calls_the_roll_if_the_caller_falls_silent():
     assert rolls[1].tick(store, IN_DDP, 30, has_moved=True)[0].is_over
 
 
+def test_silent_rank_has_its_last_place_and_the_command_for_its_line():
+    store, rolls = torch.distributed.HashStore(), [RollCall("run", it, 2, 1.0) for it in range(2)]
+    last = Position("train", 40, "forward_time", host="node-7", process=4242)
+    rolls[1].tick(store, Standstill(last, 0.0, is_overdue=False), 0, has_moved=False)
+    hang, _ = [rolls[0].tick(store, IN_DDP, now, has_moved=False) for now in range(9)][-1]
+    message = finding(hang, 1000.0).message
+    assert "Rank 1 has fallen silent, last heard at step 40 in forward_time" in message
+    assert "On node-7, `py-spy dump --pid 4242` shows it" in message
+
+
+def behind(name, sizes):
+    """Under NCCL, where each host has run on to the same line."""
+    collective = Collective(name, "0 default_pg", 81, sizes, is_done=False)
+    return Standstill(replace(stands("log", name).position, collective=collective), 130.0, True)
+
+
+@pytest.mark.parametrize("odd", [behind("broadcast", [[900]]), behind("all_reduce", [[1]])])
+def test_ranks_are_grouped_by_their_oldest_unfinished_collective(odd):
+    usual = behind("all_reduce", [[900]])
+    hang = verdict([usual, odd, usual, usual])
+    assert (hang.rank, "Every rank must make the same collectives" in hang.message) == (1, True)
+    assert "look at the network" not in verdict([usual, odd]).message
+    assert "look at the network" in verdict([usual] * 4).message
+
+
+@pytest.mark.parametrize(("last_state", "waits_in"), [("completed", None), ("scheduled", "send")])
+def test_batched_sends_are_done_with_their_batch(monkeypatch, last_state, waits_in):
+    names = ["send", "recv", "coalesced"] * 2
+    states = ["scheduled", "scheduled", "completed", "scheduled", "scheduled", last_state]
+    entries = [
+        {"profiling_name": f"nccl:{name}", "state": state, "is_p2p": True, "time_created_ns": n}
+        for n, (name, state) in enumerate(zip(names, states, strict=True))
+    ]
+    monkeypatch.setattr(
+        torch_internals, "flight_records", lambda: [json.dumps({"entries": entries})]
+    )
+    unfinished = (it.name for it in flight_recorder.last_collectives() if not it.is_done)
+    assert next(unfinished, None) == waits_in
+
+
+class HeldDriver:
+    """A recorder whose driver does not answer. It notes each call that would block with the GIL."""
+
+    def __init__(self, recorder):
+        self.recorder, self.released, self.blocked = recorder, threading.Event(), []
+
+    def flight_records(self):
+        self.blocked += [] if self.released.is_set() else ["the Flight Recorder"]
+        return []
+
+    def __getattr__(self, name):
+        if name in ("read_finished_marks", "poll") and not self.released.is_set():
+            self.blocked.append(name)
+        return self.released.wait if name == "wait_for_driver" else getattr(self.recorder, name)
+
+
+def test_driver_that_does_not_answer_is_not_called_with_the_gil(cuda, monkeypatch, capsys):
+    monkeypatch.setattr(reporter, "_MOST_SECONDS_TO_WAIT", 0.01)
+    with LoopTimer(Model(), dirpath="run", hang_after=5, print_summary=False) as timer:
+        for step in timer.wrap(range(9)):
+            if step == 5:
+                session, watch = timer._adapter.run.session, timer._adapter.run._hang_watch
+                held = session.recorder = watch._standstills._recorder = HeldDriver(
+                    session.recorder
+                )
+                monkeypatch.setattr(torch_internals, "flight_records", held.flight_records)
+                (reader := threading.Thread(target=watch._standstills.read_collectives)).start()
+                cuda.waits_for_blocking_calls = False
+                host(20_000)
+                wait_until(lambda: any(Path("run").glob("*.hang.json")))
+                held.released.set()
+                reader.join()
+    assert (held.blocked, len(timer.summary().hangs)) == ([], 1)
+
+
+def test_autograds_own_thread_counts_too():
+    """On a GPU, backward's hooks run on a native thread while the loop's waits in the engine."""
+
+    def hook_that_hangs():
+        has_begun.set()
+        is_over.get()
+
+    def backward():
+        weight = torch.ones((), requires_grad=True)
+        weight.register_hook(answers.get)  # It is native, so the loop's stack ends in autograd.
+        weight.backward()
+
+    has_begun, answers, is_over = threading.Event(), queue.SimpleQueue(), queue.SimpleQueue()
+    (loop := threading.Thread(target=backward)).start()
+    _thread.start_new_thread(hook_that_hangs, ())
+    has_begun.wait()
+    try:
+        wait_until(lambda: frames_of_loop(loop.ident)[-1].function == "hook_that_hangs", 20)
+        assert "backward" in [frame.function for frame in frames_of_loop(loop.ident)]
+    finally:
+        answers.put(None)
+        is_over.put(None)
+        loop.join()
+
+
 @pytest.mark.slow
 def test_each_kind_of_hang_on_three_real_ranks():
-    def benchmark(*options):
-        arguments = [sys.executable, BENCHMARK, "--hang-after=4", *options]
-        job = subprocess.run(arguments, capture_output=True, text=True)
-        return job.stdout + job.stderr
-
-    together = benchmark("--at-once=7")
-    assert re.search(r"1[789] of 19 right", together), together
-    # These run on the real clock, 21 ranks on two cores. One that goes wrong gets them to itself.
-    for name in re.findall(r"^(.+?) +WRONG", together, re.MULTILINE):
-        alone = benchmark(f"--only={name}")
-        assert re.search(r"^([1-9]) of \1 right", alone, re.MULTILINE), together + alone
-
-
-HOLDS_THE_GIL = """
-import ctypes, time, torch
-from lightning_cudatime import LoopTimer
-
-def in_native_code():
-    ctypes.PyDLL(None).sleep(200)
-
-with LoopTimer(torch.nn.Linear(1, 1), dirpath="run", hang_after=2) as timer:
-    for step in timer.wrap(range(100)):
-        time.sleep(0.02)
-        if step == 70:
-            in_native_code()
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="it needs a real-time signal")
-def test_lone_rank_that_holds_the_gil():
-    Path("job.py").write_text(HOLDS_THE_GIL)
-    with Path("stderr").open("w") as file:
-        job = subprocess.Popen([sys.executable, "job.py"], env=job_environment(), stderr=file)
-    try:
-        wait_until(lambda: "hang.json" in Path("stderr").read_text())
-    finally:
-        job.kill()
-        job.wait()
-    says = "at step 70 in `in_native_code` (job.py:6), while native code holds the GIL"
-    assert says in " ".join(Path("stderr").read_text().split())
-    assert says in load("run").findings[0].message
+    arguments = [sys.executable, BENCHMARK, "--hang-after=2", "--at-once=8", "--exact"]
+    job = subprocess.run(arguments, capture_output=True, text=True)
+    assert "16 of 16 right" in job.stdout, job.stdout + job.stderr

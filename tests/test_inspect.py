@@ -358,7 +358,7 @@ def test_real_trace_of_the_cpu_gives_operators_and_lines():
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], with_stack=True
     ) as it:
-        multiply(matrix).relu()
+        multiply(matrix)
     it.export_chrome_trace("cpu.json")
     answer = inspected("cpu.json")
     assert set(answer["device"].values()) == {0}

@@ -328,10 +328,23 @@ def test_timer_before_the_process_group(cpu, model, monkeypatch):
         LoopTimer(model).close()
 
 
-@pytest.mark.parametrize(("backend", "device"), [("nccl", "cuda:3"), ("gloo", "cpu")])
-def test_weights_that_are_offloaded_under_nccl_are_timed_on_the_gpu(monkeypatch, backend, device):
+@pytest.mark.parametrize(
+    ("backend", "config", "has_started_cuda", "device"),
+    [
+        ("nccl", "cuda:nccl", False, "cuda:3"),
+        ("cpu:gloo,cuda:nccl", "cpu:gloo,cuda:nccl", True, "cuda:3"),
+        ("undefined", "cuda:nccl", True, "cuda:3"),
+        ("undefined", "cpu:gloo,cuda:nccl", False, "cpu"),
+        ("gloo", "cpu:gloo,cuda:gloo", True, "cpu"),
+    ],
+)
+def test_weights_that_are_offloaded_under_nccl_are_timed_on_the_gpu(
+    monkeypatch, backend, config, has_started_cuda, device
+):
     monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.distributed, "get_backend", lambda _: backend)
+    monkeypatch.setattr(torch.distributed, "get_backend_config", lambda _: config)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: has_started_cuda)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     assert _device_of(torch.nn.Linear(1, 1), None, None) == torch.device(device)
 

@@ -12,7 +12,7 @@ import torch
 
 from jobs import Loader, Model, fit, hooks, summarize
 from lightning_cudatime import CudaIterationTimer
-from lightning_cudatime.measure import memory
+from lightning_cudatime.measure import memory, system, workers
 from lightning_cudatime.measure.track import Track
 from saved_runs import FORMAT_1, command
 
@@ -23,8 +23,8 @@ MB = 10**6
 def _machine_of_64_gb(monkeypatch):
     machine = SimpleNamespace(total=64_000 * MB, available=60_000 * MB)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
-    monkeypatch.setattr(memory, "_CGROUP", Path("cgroup"))
-    monkeypatch.setattr(memory, "_OWN_CGROUPS", Path("own"))
+    monkeypatch.setattr(system, "_CGROUP", Path("cgroup"))
+    monkeypatch.setattr(system, "_OWN_CGROUPS", Path("own"))
 
 
 def taking(world, megabytes):
@@ -124,7 +124,8 @@ def test_allocators_peak_counts_only_once_it_has_moved(cpu, monkeypatch):
         sizes = {"all": {"current": current, "peak": peak}}
         stats = {"allocated_bytes": sizes, "reserved_bytes": sizes, "num_alloc_retries": retries}
         monkeypatch.setattr(memory, "allocator", lambda _: stats)
-        gauge.read(cpu.now(), ())
+        gauge.read_host(cpu.now(), None)
+        gauge.read_allocator(cpu.now())
         return gauge.peaks["peak_gpu_memory"], gauge.memory(0).retries
 
     gauge = memory.MemoryGauge(torch.device("cuda"))
@@ -133,12 +134,81 @@ def test_allocators_peak_counts_only_once_it_has_moved(cpu, monkeypatch):
     assert allocator(20, peak=30, retries=7) == (70, 2)  # and again.
 
 
+def swinging(world, kept):
+    """Each step's activations come and go. The monitor's ticks drift through the step."""
+
+    class Swings(Model):
+        def training_step(self, batch, batch_idx):
+            for _ in range(20):
+                world.allocate(500 * MB)
+                world.host(4.99)
+            world.allocate(kept - 10_000 * MB)
+            return self.work(0)
+
+    return summarize(Swings(), Loader(400))
+
+
+@pytest.mark.parametrize("kept", [0, 20 * MB])
+def test_allocator_is_read_at_one_place_of_the_iteration(cuda, kept):
+    summary = swinging(cuda, kept)
+    memory_of_rank = summary.ranks[0].memory
+    assert memory_of_rank.peak_allocated == 10_000 * MB + 399 * kept
+    rates = [growth.rate for growth in memory_of_rank.growths]
+    assert rates == ([pytest.approx(kept / 0.0998, rel=0.01)] if kept else [])
+
+
+def test_allocator_without_statistics_leaves_the_hosts_gauges(cuda, monkeypatch):
+    def pluggable(_):
+        raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats")
+
+    monkeypatch.setattr(memory, "allocator", pluggable)
+    with pytest.warns(RuntimeWarning, match="the GPU's allocator"):
+        logged = fit(Model(10), Loader(3)).last
+    assert (logged["train/peak_memory"], "train/peak_gpu_memory" in logged) == (
+        cuda.resident,
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("is_copied", "says"), [(True, "They are copying the dataset"), (False, "as in a cache")]
+)
+def test_growth_of_workers_names_its_kind(cpu, monkeypatch, is_copied, says):
+    def sizes(_):
+        gained = round(100 * MB * cpu.now() / 1e9)
+        return memory.WorkerMemory(48 * MB + gained, 3000 * MB - (gained if is_copied else 0))
+
+    monkeypatch.setattr(workers.Workers, "memory", sizes)
+    (finding,) = growths(cpu, lambda _: 300, 10)
+    assert (finding.evidence["name"], says in finding.message) == ("workers", True)
+    assert ("reaches the machine's limit" in finding.message) != is_copied
+
+
+@pytest.mark.skipif(not memory.of_this_worker(), reason="the system does not tell what is shared")
+def test_forked_worker_owns_only_what_it_has_copied():
+    class Records(torch.utils.data.Dataset):
+        def __init__(self):
+            self.pages = np.ones(200 * MB, np.uint8)
+
+        def __getitem__(self, index):
+            self.pages[: index * 100 * MB] = 2
+            return memory.of_this_worker()
+
+    loader = torch.utils.data.DataLoader(
+        Records(), None, sampler=[0, 1], num_workers=1, multiprocessing_context="fork"
+    )
+    before, after = loader
+    assert before.own < 100 * MB < before.shared
+    gained, lost = after.own - before.own, before.shared - after.shared
+    assert (gained, lost) == pytest.approx((100 * MB, 100 * MB), rel=0.2)
+
+
 def test_real_peak_has_what_came_and_went_between_two_readings():
     gauge = memory.MemoryGauge(torch.device("cpu"))
-    gauge.read(0, ())
+    gauge.read_host(0, None)
     before = memory.highest_resident()
     torch.ones(before - memory.resident() + 100 * MB, dtype=torch.uint8)
-    gauge.read(1, ())
+    gauge.read_host(1, None)
     assert gauge.peaks["peak_memory"] >= before + 50 * MB
 
 
@@ -156,7 +226,7 @@ def test_reading_a_mapped_file_is_no_growth(is_mapped):
     gauge = memory.MemoryGauge(torch.device("cpu"))
     for second, part in enumerate(np.split(data, 6)):
         part.max() if is_mapped else part.fill(1)
-        gauge.read(second * 10**10, ())
+        gauge.read_host(second * 10**10, None)
     assert len(gauge.memory(0).growths) == (not is_mapped)
 
 

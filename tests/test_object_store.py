@@ -1,6 +1,8 @@
 """A run folder in a store with buckets, whose client keeps the listings that it has seen."""
 
 import ftplib
+import threading
+from itertools import pairwise
 
 import fsspec
 import pytest
@@ -8,7 +10,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 
 from jobs import Loader, Model, hooks, summarize, timer_warnings
 from lightning_cudatime import CudaIterationTimer, load
-from saved_runs import saved
+from saved_runs import FORMAT_1, saved
 
 
 class Store(MemoryFileSystem):
@@ -64,3 +66,30 @@ def test_server_that_needs_folders_and_has_an_error_of_its_own(cpu, monkeypatch)
 
     monkeypatch.setattr(Store, "pipe_file", pipe_file)
     assert saved("store://runs/a/b") == load("store://runs/a/b")
+
+
+def test_uploads_thin_out_to_one_a_minute(cpu, monkeypatch):
+    moments, pipe_file = [], Store.pipe_file
+
+    def noted(store, path, value):
+        moments.extend([cpu.now() / 1e9] if path.endswith(".gz") else [])
+        pipe_file(store, path, value)
+
+    monkeypatch.setattr(Store, "pipe_file", noted)
+    saved("store://runs/a", Model(10_000), Loader(200))
+    gaps = [later - earlier for earlier, later in pairwise(moments[:-1])]
+    assert (max(gaps[:5]), set(gaps[-5:])) == (3, {60})
+
+
+def test_ranks_files_are_read_side_by_side(monkeypatch):
+    for file in (FORMAT_1 / "finished").iterdir():
+        Store().pipe_file(f"runs/a/{file.name}", file.read_bytes())
+    both, cat_file = threading.Barrier(2, timeout=60), Store.cat_file
+
+    def waits_for_the_other(store, path):
+        if path.endswith(".gz"):
+            both.wait()
+        return cat_file(store, path)
+
+    monkeypatch.setattr(Store, "cat_file", waits_for_the_other)
+    assert load("store://runs/a") == load(FORMAT_1 / "finished")

@@ -229,7 +229,7 @@ def test_full_disk_on_one_rank(job):
     assert told == [[True] * (rank == 1) for rank in range(outcome.size)]
     run = load(outcome.folder / "full")
     assert run.stages["train"].iterations == 6 * outcome.size
-    assert run.notes[0].startswith("On rank 1, saving the run has failed: OSError: [Errno 28]")
+    assert run.notes[0].startswith("On rank 1, saving the run has failed: OSError in `")
 
 
 @pytest.mark.slow

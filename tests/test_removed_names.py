@@ -23,6 +23,7 @@ NOT_IN_THIS_JOB = {
     "_prepare_trace",
 }
 NOT_IN_THIS_JOB |= {"_val_check_time_interval", "_run_epoch", "_save_checkpoint"}
+NOT_IN_THIS_JOB |= {"_evaluate", "_finalize_training"}
 OF_WORKERS = [name for name, use in NEEDED_FOR.items() if use.startswith("the check on")]
 
 
@@ -46,7 +47,7 @@ def test_each_private_name_has_its_consequence():
     }
     # torch's whole core, a name with a public twin, and Python's own documented ones
     private -= {"_distributed_c10d"}  # It has the Flight Recorder, which is optional.
-    private -= {"_C", "_cuda_getCurrentRawStream", "_exit", "_fields", "_replace"}
+    private -= {"_C", "_cuda_getCurrentRawStream", "_fields", "_replace"}
     assert private == NEEDED_FOR.keys()
 
 

@@ -2,7 +2,9 @@
 
 import errno
 import gc
+import json
 import os
+import shlex
 import subprocess
 import sys
 import threading
@@ -160,8 +162,51 @@ def test_runs_in_one_dirpath_lose_nothing(cpu):
     assert load("run/summary-1.json").series["stage"] == ["train"] * 4
     assert load("run").series["stage"] == ["test"] * 2
     printed = command("report", "run").out
-    assert f"{timer.summary().id}, the latest of 2 runs" in printed
-    assert load(printed.split("Another: ")[1].strip()) == fitted
+    assert f"{fitted.id}, the latest fit of 2 runs" in printed
+    assert load(printed.split("Another: ")[1].strip()) == timer.summary()
+
+
+def test_command_that_is_printed_for_a_fit_still_gives_the_fit(cpu, capsys):
+    trainer = make_trainer(CudaIterationTimer(dirpath="my run"))
+    trainer.fit(Model(), Loader(4))
+    printed = capsys.readouterr().out.partition("All figures: lightning-cudatime ")[2]
+    trainer.predict(Model(), Loader(2))
+    assert json.loads(command(*shlex.split(printed)).out)["method"] == "fit"
+
+
+def test_jobs_that_share_a_folder_tear_no_file(monkeypatch):
+    pipe_file, others = LocalFileSystem.pipe_file, [RunFolder("run")]
+
+    def overtaken(files, path, data):
+        pipe_file(files, path, data)
+        while others:
+            others.pop().replace("summary.json", b"the other's")
+
+    monkeypatch.setattr(LocalFileSystem, "pipe_file", overtaken)
+    RunFolder("run").replace("summary.json", b"whole")
+    assert [file.read_bytes() for file in Path("run").iterdir()] == [b"whole"]
+
+
+def refuse(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
+
+
+def test_mounted_bucket_that_cannot_rename_or_append(cpu, monkeypatch):
+    monkeypatch.setattr(Path, "replace", refuse)
+    monkeypatch.setattr(RunFolder, "append", refuse)
+    summary = saved("run", Model(1000))
+    assert (load("run"), sum(load("run").series["iterations"])) == (summary, 20)
+    assert not any(Path("run").glob("*.tmp"))
+
+
+def test_mounted_bucket_that_cannot_overwrite_either_asks_for_its_url(cpu, monkeypatch):
+    def write_once(files, path, data, pipe_file=LocalFileSystem.pipe_file):
+        refuse() if Path(path).exists() else pipe_file(files, path, data)
+
+    monkeypatch.setattr(Path, "replace", refuse)
+    monkeypatch.setattr(LocalFileSystem, "pipe_file", write_once)
+    with pytest.warns(RuntimeWarning, match="neither rename nor overwrite.*the bucket's URL"):
+        saved("run", Model(1000))
 
 
 def test_url(cpu, real_monitor):

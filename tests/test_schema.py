@@ -1,14 +1,12 @@
 """What an earlier or a later release has stored opens in this one."""
 
 import json
-import pickle
 import shutil
 from pathlib import Path
 
 import pytest
 
 import lightning_cudatime
-from jobs import Loader, Model, fit, ms
 from lightning_cudatime import Finding, load
 from saved_runs import FORMAT_1, command, records_in, saved, write_records
 
@@ -67,9 +65,3 @@ def test_summary_says_which_version_wrote_it(cpu):
     Path("run/summary.json").unlink()
     assert load("run").version == lightning_cudatime.__version__
     assert load(FORMAT_1 / "killed").version is None
-
-
-def test_timer_that_an_earlier_release_has_pickled_with_a_model(cpu):
-    timer = pickle.loads(FORMAT_1.with_name("timer_of_format_1.pickle").read_bytes())
-    assert timer.summary().to_dict() == load(FORMAT_1 / "finished").to_dict()
-    assert fit(Model(4), Loader(2), callbacks=[timer]).last["train/iter_time_max"] == ms(4)

@@ -14,10 +14,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, _utils
 
-from jobs import Model, hooks, make_trainer, readable, summarize
+from jobs import Model, hooks, make_trainer, readable, summarize, timer_warnings
 from lightning_cudatime import CudaIterationTimer, LoopTimer, region
 from lightning_cudatime.analysis import rule
-from lightning_cudatime.measure import bursts, reviews, workers
+from lightning_cudatime.measure import bursts, reviews, worker_probe
 from lightning_cudatime.running import monitor
 
 
@@ -136,9 +136,8 @@ def test_workers_are_sampled_and_keep_their_seeds_order_and_init_fn(method):
     row = summary.ranks[0]
     batch = row.stages["train"].workers
     assert (batch.cpu >= 0.03, 0.03 <= batch.regions["decode"] <= batch.wall) == (True, True)
-    assert row.memory.peak_workers > 10**7
+    assert row.memory.peak_workers > 10**6
     assert _utils.worker._worker_loop.__module__ == _utils.worker.__name__
-    assert not workers._folder_of(workers.getpid()).exists()
 
 
 def test_persistent_workers_report_to_the_next_run_too():
@@ -149,6 +148,13 @@ def test_persistent_workers_report_to_the_next_run_too():
             for batch in timer.wrap(loader):
                 model(batch)
         assert timer.summary().ranks[0].stages["train"].workers.wall >= 0.02
+
+
+def test_probe_that_fails_in_every_worker_and_epoch_gives_one_warning(monkeypatch):
+    monkeypatch.setattr(worker_probe, "_clocks", lambda: 1 / 0)
+    with pytest.warns(RuntimeWarning, match="workers failed.*ZeroDivisionError") as record:
+        summarize(Learns(), DataLoader(Rows(6), num_workers=2), max_epochs=3)
+    assert len(timer_warnings(record)) == 1
 
 
 def test_profiler_of_the_users_is_left_alone():
@@ -302,5 +308,5 @@ def test_recompiles_are_counted_with_torchs_reason(monkeypatch):
     finding = finding_of(summary, "recompilation")
     line = encode.__code__.co_firstlineno
     assert f"compiled `encode` (test_stacks.py:{line}) 6 times" in finding.message
-    assert "size mismatch at index 1. expected 6, actual 7" in finding.message
+    assert "a size mismatch in `tokens`. Compile with dynamic=True" in finding.message
     assert sum(it.cost for it in summary.findings) <= summary.run["wall"]

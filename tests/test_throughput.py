@@ -12,7 +12,7 @@ from pytorch_lightning.callbacks import ThroughputMonitor, throughput_monitor
 from jobs import Loader, Model, make_trainer, ms, summarize, timer_warnings
 from lightning_cudatime import CudaIterationTimer
 from lightning_cudatime.integrations.lightning import trainer as of_trainer
-from lightning_cudatime.measure.work import infer_batch_size
+from lightning_cudatime.measure.samples import SampleCounter
 
 BATCHES = [torch.ones(2, 5), torch.ones(8, 3), torch.ones(5, 2)]  # 15 samples, 44 tokens
 
@@ -126,6 +126,7 @@ def holds_itself():
         ({"nodes": torch.ones(30, 8), "edges": torch.ones(2, 90)}, None),
         ({"x": torch.ones(4096), "paths": ["a"] * 4096}, 4096),
         ([torch.ones(3, 8)] * 4 + [torch.ones(3)], 3),
+        ([torch.ones(3, 8)] * 4, None),  # Four samples, or four fields
         ((torch.ones(3), Picture()), 3),
         (([torch.ones(3, 5, 5)] * 8, [0] * 8), None),
         ([{"pixels": torch.ones(3, 5, 5)}] * 8, None),
@@ -136,7 +137,30 @@ def holds_itself():
     ],
 )
 def test_inferred_size(batch, size):
-    assert infer_batch_size(batch) == size
+    assert SampleCounter([None])(batch) == size
+
+
+def sequence_first(rows):
+    length = 3 + int(rows[0][0]) % 5
+    return torch.ones(length, len(rows)), torch.ones(len(rows))
+
+
+@pytest.mark.parametrize(
+    ("samples", "collate", "size"),
+    [
+        (10, None, 10 / 3),
+        (3, None, 3),  # Fewer than the loader's batch_size
+        (10, sequence_first, 10 / 3),
+        (10, lambda rows: sequence_first(rows)[0], 10 / 3),
+        (10, lambda rows: [torch.ones(3, 8) for _ in rows], 10 / 3),
+        (10, lambda rows: torch.ones(1, 7 * len(rows)), None),  # Packed into one sequence
+        (10, lambda rows: torch.ones(4 + int(rows[0][0]), 9), None),  # It agrees only by chance.
+    ],
+)
+def test_loaders_batch_size_is_the_witness(cpu, samples, collate, size):
+    rows = torch.arange(float(samples)).expand(2, -1).T
+    loader = torch.utils.data.DataLoader(rows, batch_size=4, collate_fn=collate)
+    assert summarize(Model(10), loader).stages["train"].batch_size == pytest.approx(size)
 
 
 class OnDevice(torch.Tensor):
@@ -181,4 +205,6 @@ def test_function_that_fails_gives_one_warning(either_clock, failing, working, f
     rates = astuple(stages["train"].throughput)
     assert (rates[failing], rates[working]) == (None, pytest.approx(500))
     assert stages["train"].phases["iter_time"].sum == ms(60)
-    assert re.match(f"On rank 0, {names[failing]} has failed: .*{cause}", timer.summary().notes[0])
+    assert re.match(
+        rf"On rank 0, {names[failing]} has failed: \w+Error in", timer.summary().notes[0]
+    )

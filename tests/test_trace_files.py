@@ -2,13 +2,14 @@
 
 import gzip
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 import timelines
 from lightning_cudatime.storage import trace_file
-from saved_runs import command, complaint, saved
+from saved_runs import FORMAT_1, command, complaint, saved
 from timelines import inspected
 
 CLEAN = timelines.with_a_sync().text()
@@ -112,3 +113,24 @@ def test_run_without_a_trace_and_a_missing_path(cpu):
     saved("run")
     assert "there is no trace in it" in complaint("inspect", "run")
     assert "no such file" in complaint("inspect", "missing.json")
+
+
+@pytest.mark.parametrize(("form", "kind"), [("zip", "zip"), ("tar", "tar"), ("gztar", "tar")])
+@pytest.mark.parametrize("name", ["inspect", "report"])
+def test_archive_is_named(name, form, kind):
+    Path("folder").mkdir()
+    written(CLEAN, "folder/trace.json")
+    assert f"it is a {kind} archive" in complaint(name, shutil.make_archive("all", form, "folder"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "function"),
+    [
+        (["inspect", "file.json"], "reports.trace_commands.sum_up"),
+        (["report", FORMAT_1 / "killed"], "storage.rebuilding.analyze"),
+    ],
+)
+def test_lack_of_memory_is_one_line(monkeypatch, arguments, function):
+    written(CLEAN)
+    monkeypatch.setattr(f"lightning_cudatime.{function}", lambda *_, **__: bytearray(1 << 60))
+    assert "there is not enough memory" in complaint(*arguments)

@@ -3,6 +3,7 @@
 import cProfile
 import gzip
 import json
+import os
 import pickle
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from torch.autograd import profiler_legacy
 from torch.autograd.profiler import emit_itt
 from torch.utils.data import DataLoader
@@ -30,6 +32,8 @@ from lightning_cudatime.measure import lines, recording, torch_internals, tracer
 from lightning_cudatime.model.traces import Order, Tracing
 from lightning_cudatime.reports import asking
 from lightning_cudatime.running import trace_reader
+from lightning_cudatime.storage.request_file import leave_request, take_request
+from lightning_cudatime.storage.run_folder import RunFolder
 from lightning_cudatime.storage.trace_file import parse
 from saved_runs import command, complaint, saved, timers_threads, wait_until
 from simulator.virtual_time import gpu, host, sync
@@ -299,7 +303,7 @@ def test_exception_during_a_trace_stops_the_profiler():
         (torch.profiler.profile, "prepare_trace", "taking a trace failed"),
         (torch.profiler.profile, "start_trace", "taking a trace failed"),
         (recording.Recording, "export", "taking a trace failed"),
-        (trace_reader.subprocess, "run", "it could not be read"),
+        (trace_reader.subprocess, "run", "could not be read"),
     ],
 )
 def test_failure_is_told_and_training_goes_on(monkeypatch, owner, name, says):
@@ -316,7 +320,8 @@ def test_failure_is_told_and_training_goes_on(monkeypatch, owner, name, says):
         summary = traced(range(3, 6), Model(0), Loader(12))
     assert len(timer_warnings(record)) == 1
     assert summary.stages["train"].iterations == 12
-    assert any("planted" in note for note in summary.notes)
+    assert any(says.removesuffix(" failed") in note for note in summary.notes)
+    assert "planted" in timer_warnings(record)[0]
     assert (sys.gettrace(), torch_internals.is_profiling()) == (None, False)
 
 
@@ -423,7 +428,40 @@ def test_command_asks_a_running_job(real_monitor, monkeypatch):
     result = json.loads(answer.result().stdout)
     assert [step["number"] for step in result["steps"]] == steps_of(summary)
     assert len(result["steps"]) == 2
-    assert not Path("run/trace-request.json").exists()
+    assert not Path("run/trace-requests").exists()
+
+
+def test_two_commands_at_once_are_both_answered(real_monitor):
+    def ask(steps):
+        wait_until(lambda: list(Path("run").glob("*.jsonl.gz")))
+        return run("profile", "run", "--steps", steps, "--json")
+
+    def stop_once_answered(trainer):
+        time.sleep(0.005)
+        trainer.should_stop = all(answer.done() for answer in answers)
+
+    with ThreadPoolExecutor() as pool:
+        answers = [pool.submit(ask, steps) for steps in "24"]
+        traced(None, Wide(), Stream(None), callbacks=[hooks(on_train_batch_end=stop_once_answered)])
+    assert [len(json.loads(answer.result().stdout)["steps"]) for answer in answers] == [2, 4]
+
+
+def test_request_is_seen_where_a_missing_name_is_cached(monkeypatch):
+    """As NFS does, until the folder is opened again."""
+    missing, info, scandir = set(), LocalFileSystem.info, os.scandir
+
+    def cached_info(files, path, **options):
+        if isinstance(path, str) and (path in missing or not Path(path).exists()):
+            missing.add(path)
+            raise FileNotFoundError(path)
+        return info(files, path, **options)
+
+    monkeypatch.setattr(LocalFileSystem, "info", cached_info)
+    monkeypatch.setattr(os, "scandir", lambda path: (missing.clear(), scandir(path))[1])
+    Path("run").mkdir()
+    assert take_request(job := RunFolder("run"), "id", 1) is None
+    request = leave_request(RunFolder("run"), "id", 3, None)
+    assert take_request(job, "id", 1) == request
 
 
 def run(*arguments):
@@ -448,7 +486,7 @@ def test_command_tells_of_a_job_that_has_ended_or_was_killed(cpu, monkeypatch):
     result = command("profile", "killed")
     assert result.status == 2
     assert "It may have been killed" in result.err
-    assert not Path("killed/trace-request.json").exists()
+    assert not Path("killed/trace-requests").exists()
 
 
 def copy_of(folder, name):
@@ -472,8 +510,7 @@ def test_old_or_malformed_request_is_ignored_with_one_warning(cpu, change, says)
         if trainer.global_step == 2:
             request = {"id": "a", "run": timer.summary().id, "made": time.time(), "steps": 3}
             text = json.dumps(request | {"ranks": None} | change) if change else "{"
-            Path("request").write_text(text)
-            Path("request").rename("run/trace-request.json")
+            RunFolder("run").replace("trace-requests/a.json", text.encode())
         wait_until(lambda: not timers_threads())
 
     Path("run").mkdir()

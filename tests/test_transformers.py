@@ -2,13 +2,17 @@
 
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from accelerate import Accelerator, data_loader
+from huggingface_hub.utils import filter_repo_objects
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import TrainerCallback
+from transformers.integrations import DVCLiveCallback, TensorBoardCallback
 
 import faults
 import transformers_job
@@ -68,7 +72,7 @@ def test_figures_reach_the_loggers_at_the_trainers_steps(cpu, capsys):
 
 def test_evaluation_is_a_stage_and_is_named(cpu):
     schedule = {"eval_strategy": "steps", "eval_steps": 10, "eval_dataset": Sentences(80)}
-    trainer, timer = planted(Sentences(80), **schedule)
+    trainer, timer = planted(Sentences(80), **schedule, logging_steps=10)
     trainer.train()
     summary = timer.summary()
     assert logged(trainer, "validation/compute_time_epoch") == dict.fromkeys(
@@ -96,7 +100,7 @@ def test_checkpoints_are_named(cpu, monkeypatch, schedule):
 
 def test_time_remaining_counts_the_evaluations(cpu):
     schedule = {"eval_strategy": "epoch", "eval_dataset": Sentences(40), "num_train_epochs": 5}
-    trainer, _ = planted(Sentences(40), **schedule)
+    trainer, _ = planted(Sentences(40), **schedule, logging_strategy="epoch")
     trainer.train()
     left = logged(trainer, "train/time_remaining")
     assert left[60] == pytest.approx(2 * 0.7 + 3 * 0.2, rel=0.05)
@@ -128,14 +132,152 @@ def test_exception_ends_the_run_and_a_resume_starts_another(cpu):
     assert (timer.summary().stages["train"].iterations, timer.summary().progress.step) == (15, 20)
 
 
-def test_callback_that_chokes_on_the_figures_ends_no_run(cpu):
-    class Chokes(TrainerCallback):
-        def on_log(self, args, state, control, logs, **_):
-            assert "train/iterations" not in logs
+def test_keys_join_the_trainers_entries_and_add_none(cpu):
+    schedule = {"num_train_epochs": 3, "logging_steps": 4}
+    untimed, (trainer, _) = (
+        make_trainer(Sentences(10), **schedule),
+        planted(Sentences(10), **schedule),
+    )
+    untimed.train()
+    trainer.train()
+    for plain, timed in zip(untimed.state.log_history, trainer.state.log_history, strict=True):
+        assert plain.keys() <= timed.keys()
+        assert plain["step"] == timed["step"]
+    assert logged(trainer, "train/iterations") == {8: 5, 12: 5, 15: 5}  # Of steps 5, 10 and 15
 
-    trainer, _ = planted(Sentences(8), Chokes())
-    with pytest.warns(RuntimeWarning, match="logging to Chokes"):
+
+def test_only_loggers_that_take_a_step_get_rows_and_no_users_hook_does(cpu, monkeypatch):
+    class Board(TensorBoardCallback):
+        def on_log(self, args, state, control, logs, **named):
+            heard.append(("subclass", set(logs)))
+            super().on_log(args, state, control, logs, **named)
+
+    class Listens(TrainerCallback):
+        def on_log(self, args, state, control, logs, **_):
+            heard.append(("callback", set(logs)))
+
+    monkeypatch.setattr(DVCLiveCallback, "on_log", Listens.on_log)
+    monkeypatch.setattr(DVCLiveCallback, "on_train_begin", TrainerCallback.on_train_begin)
+    monkeypatch.setattr(DVCLiveCallback, "on_train_end", TrainerCallback.on_train_end)
+    heard, counts_calls = [], object.__new__(DVCLiveCallback)
+    planted(Sentences(8), Board(), Listens(), counts_calls, logging_steps=2)[0].train()
+    assert [who for who, _ in heard] == ["subclass", "callback", "callback"] * 3
+    assert not any("/" in key for _, keys in heard for key in keys)
+    board = EventAccumulator(str(next(Path("output").rglob("events.*")).parent)).Reload()
+    assert [it.step for it in board.Scalars("train/train/iter_time_step")] == [2, 4]
+
+
+def test_logger_that_chokes_on_the_figures_ends_no_run(cpu, monkeypatch):
+    def chokes(self, args, state, control, logs, **_):
+        assert "train/iterations" not in logs
+
+    monkeypatch.setattr(TensorBoardCallback, "on_log", chokes)
+    trainer, _ = planted(Sentences(8), report_to=["tensorboard"])
+    with pytest.warns(RuntimeWarning, match="logging to TensorBoardCallback"):
         assert trainer.train().global_step == 4
+
+
+def test_frozen_callback_is_timed_and_finds_the_list_as_it_was(cpu):
+    @dataclass(frozen=True)
+    class Frozen(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            host(7)
+            assert (vars(self), trainer.callback_handler.callbacks) == ({}, callbacks)
+
+    trainer, timer = planted(Sentences(8), Frozen(), Frozen())
+    callbacks = list(trainer.callback_handler.callbacks)
+    trainer.train()
+    costs = {cost.name: cost.sum for cost in timer.summary().stages["train"].host_costs}
+    assert costs["Frozen"] == ms(56)
+
+
+@pytest.mark.parametrize(
+    "hook", ["on_train_begin", "on_epoch_begin", "on_evaluate", "on_train_end"]
+)
+@pytest.mark.parametrize("order", [1, -1], ids=["after the timer", "before the timer"])
+def test_callback_that_raises_closes_the_run(cpu, hook, order):
+    raises = type("Raises", (TrainerCallback,), {hook: lambda *_, **__: 1 / 0})
+    timer, send = CudaIterationCallback(), data_loader.send_to_device
+    callbacks = [timer, raises()][::order]
+    trainer = make_trainer(Sentences(4), *callbacks, eval_dataset=Sentences(2), eval_on_start=True)
+    before = list(trainer.callback_handler.callbacks)
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    assert (timer._adapter, data_loader.send_to_device) == (None, send)
+    assert trainer.callback_handler.callbacks == before
+
+
+def test_default_folder_is_not_pushed_to_the_hub(cpu):
+    planted(Sentences(8))[0].train()
+    files = [str(file.relative_to("output")) for file in Path("output").rglob("*.*")]
+    assert files
+    assert list(filter_repo_objects(files, ignore_patterns=["_*", "checkpoint-*"])) == []
+
+
+def test_each_evaluation_set_has_its_keys(cpu):
+    sets = {"small": Sentences(4), "large": Sentences(12)}
+    trainer, _ = planted(Sentences(8), eval_dataset=sets, eval_strategy="epoch")
+    trainer.train()
+    counts = [logged(trainer, f"validation/iterations/dataloader_idx_{n}") for n in (0, 1)]
+    assert counts == [{4: 2}, {4: 6}]
+
+
+@pytest.mark.parametrize("sentences", [8, 0], ids=["compute_metrics", "only an evaluator"])
+def test_slow_metrics_are_validations_by_name(cpu, sentences):
+    class Retrieval:
+        def __call__(self, *_):
+            host(2000)
+            return {}
+
+    def with_evaluator(*arguments, **named):
+        output = evaluation_loop(*arguments, **named)
+        trainer.evaluator()
+        return output
+
+    schedule = {"eval_strategy": "steps", "eval_steps": 10, "eval_dataset": Sentences(sentences)}
+    trainer, timer = planted(Sentences(80), **schedule)
+    if sentences:
+        trainer.compute_metrics = Retrieval()
+    else:
+        evaluation_loop, trainer.evaluator = trainer.evaluation_loop, Retrieval()
+        trainer.evaluation_loop = with_evaluator
+    trainer.train()
+    summary, name = timer.summary(), "compute_metrics" if sentences else "Retrieval"
+    assert (summary.run["validation"], summary.run["other"]) == (ms(8000 + 20 * sentences), ms(0))
+    assert summary.findings[0].kind == "evaluation_bound"
+    assert f"8.00 s of that came after its last batch, in {name}" in summary.findings[0].message
+
+
+def test_metrics_of_each_batch_are_not_the_loaders(cpu):
+    schedule = {"eval_strategy": "epoch", "eval_dataset": Sentences(20)}
+    trainer, timer = planted(Sentences(8), **schedule)
+    trainer.args.batch_eval_metrics = True
+    trainer.compute_metrics = lambda *_, **__: host(50) or {}
+    trainer.train()
+    summary = timer.summary()
+    assert summary.stages["validation"].phases["data_time"].sum == ms(0)
+    assert summary.run["validation"] == ms(600)
+
+
+def test_update_inside_deepspeeds_backward_is_the_optimizers(cpu):
+    class Engine:
+        def step(self):
+            gpu(40)
+
+    def backward(loss, **_):
+        loss.backward()
+        trainer.accelerator.deepspeed_engine_wrapped.engine.step()
+
+    def wrap(*_, **__):
+        trainer.accelerator.deepspeed_engine_wrapped = SimpleNamespace(engine=Engine())
+        trainer.accelerator.backward = backward
+
+    trainer, timer = planted(Sentences(8))
+    sets_up = type("SetsUp", (TrainerCallback,), {"on_train_begin": wrap})
+    trainer.callback_handler.callbacks.insert(0, sets_up())
+    trainer.train()
+    phases = timer.summary().stages["train"].phases
+    assert (phases["backward_time"].mean, phases["optimizer_time"].mean) == (ms(20), ms(45))
 
 
 @pytest.mark.slow

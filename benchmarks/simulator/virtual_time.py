@@ -29,6 +29,7 @@ W = TypeVar("W", bound="HostWorld")
 
 FLAT_PHASES = [0] * 6  # The whole iteration, and five phases directly under it
 PAGEABLE_RATE, PINNED_RATE = 12e9, 25e9  # Bytes a second, as over PCIe 4.0
+CAPACITY = 80 * 10**9  # Of the card's memory
 
 _world: Any = None
 
@@ -90,8 +91,8 @@ class HostWorld:
         # Stacks and memory are those of real time.
         patch.setattr(sampler.Sampler, "start", lambda *_: False)
         patch.setattr(pauses.Pauses, "watch", lambda _: None)
-        patch.setattr(memory, "resident", lambda _=None: self.resident)
-        patch.setattr(memory, "in_files", lambda _=None: 0)
+        patch.setattr(memory, "resident", lambda: self.resident)
+        patch.setattr(memory, "in_files", lambda: 0)
         patch.setattr(memory, "highest_resident", lambda: 0)
         return self
 
@@ -130,6 +131,7 @@ class CudaWorld(HostWorld):
         self.device = device
         self.stream = 0
         self.timer_sleeps = 0
+        self.allocated = self._peak_allocated = 0
 
     def now(self) -> int:
         return self.driver.sim_now()
@@ -153,6 +155,11 @@ class CudaWorld(HostWorld):
         self.enqueue(self.stream, 0, after_ms=1e3 * size / rate)
         if not pinned:
             self.sync_stream()
+
+    def allocate(self, size: int) -> None:
+        """As torch's allocator counts it. A negative size frees."""
+        self.allocated += size
+        self._peak_allocated = max(self._peak_allocated, self.allocated)
 
     def wait_for(self, stream: int, other: int) -> None:
         self.driver.sim_wait_for(self.device, stream, other)
@@ -188,7 +195,16 @@ class CudaWorld(HostWorld):
         clocks._core.CudaClock = lambda *args: _core.CudaClock(*args, library=self.library)
         patch.setattr(torch_internals, "current_stream_getter", lambda _: lambda: self.stream)
         patch.setattr(session, "sleep", self._timer_sleeps)
+        patch.setattr(memory, "allocator", self._allocator)
+        patch.setattr(memory, "card_capacity", lambda _: CAPACITY)
         return self
+
+    def _allocator(self, _: torch.device) -> dict[str, Any]:
+        if not self._peak_allocated:
+            return {}
+        sizes = {"all": {"current": self.allocated, "peak": self._peak_allocated}}
+        cache = {"all": dict.fromkeys(("current", "peak"), self._peak_allocated)}
+        return {"allocated_bytes": sizes, "reserved_bytes": cache, "num_alloc_retries": 0}
 
     def _timer_sleeps(self, seconds: float) -> None:
         self.timer_sleeps += 1

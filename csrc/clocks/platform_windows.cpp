@@ -25,8 +25,4 @@ void* find_symbol(void* library, const char* name) {
 
 long process_id() { return static_cast<long>(GetCurrentProcessId()); }
 
-// Windows has no signal to spare, so no watchdog is made there.
-long hand_over(int, const std::string&, int, const std::vector<std::string>&) { return 0; }
-void end_process(long) {}
-
 }  // namespace cudatime::platform

@@ -168,7 +168,7 @@ bool Recorder::mark_region(Cut cut, bool on_device) {
 
 void Recorder::cross_boundary(Column phase) {
   began_at_ = now_();
-  boundary_.store(began_at_ - created_at_, std::memory_order_relaxed);
+  boundary_ = began_at_ - created_at_;
   const Cut cut{Cut::kPhaseEnds, phase_};
   const Destination destination = std::exchange(destination_, {});
   open_.apply(cut, began_at_);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <atomic>
 #include <functional>
 #include <memory>
 
@@ -16,8 +15,7 @@ namespace cudatime {
 // An iteration that lacks a phase's mark, because the ring was full, a graph was being captured or
 // the clock has failed, is dropped whole: only its host times are kept.
 //
-// Any thread may call it, one at a time; the bindings rely on the GIL for that. Only `step` and
-// `last_boundary` need no such care.
+// Any thread may call it, one at a time; the bindings rely on the GIL for that.
 class Recorder {
  public:
   using HostTime = std::function<Nanos()>;
@@ -43,8 +41,8 @@ class Recorder {
   void count(const SeriesKey& series);
 
   // Gives the step under which iterations are known from the open one on.
-  void set_step(std::int64_t step) { step_.store(step, std::memory_order_relaxed); }
-  std::int64_t step() const { return step_.load(std::memory_order_relaxed); }
+  void set_step(std::int64_t step) { step_ = step; }
+  std::int64_t step() const { return step_; }
 
   // Any iteration that is open while this is on counts as sampled, and is in no steady figure.
   void set_sampling(bool is_on);
@@ -94,7 +92,7 @@ class Recorder {
       const;
 
   // The age at which an iteration last began or ended.
-  Nanos last_boundary() const { return boundary_.load(std::memory_order_relaxed); }
+  Nanos last_boundary() const { return boundary_; }
 
   // From the recorder's creation to now, and to the start of the first iteration.
   Nanos age() const { return now_() - created_at_; }
@@ -159,8 +157,8 @@ class Recorder {
   std::map<Column, OpenRegion> regions_;
   CallStack call_stack_;
   Vector<Call> calls_;
-  std::atomic<std::int64_t> step_ = 0;
-  std::atomic<Nanos> boundary_ = 0;
+  std::int64_t step_ = 0;
+  Nanos boundary_ = 0;
   std::int64_t region_entries_ = 0;
   bool is_sampling_ = false;
   bool is_sampled_ = false;

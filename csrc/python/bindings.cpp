@@ -1,4 +1,4 @@
-// Only this file sees Python. lightning_cudatime/_core.pyi describes the result.
+// Only this folder sees Python. lightning_cudatime/_core.pyi describes the result.
 #include <pybind11/functional.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -10,7 +10,7 @@
 #include "clocks/platform.h"
 #include "marks/recorder.h"
 #include "python/log_json.h"
-#include "watchdog.h"
+#include "python/stacks.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -69,17 +69,6 @@ std::shared_ptr<CudaClock> make_cuda_clock(int device, py::function current_stre
     }
   };
   return std::make_shared<CudaClock>(device, stream, std::move(library));
-}
-
-// Python 3.11 can deadlock if a garbage collection starts inside `sys._current_frames`. Only here
-// can the collector be turned off and on again without another thread's seeing it.
-py::object current_frames() {
-  const py::object function = py::module_::import("sys").attr("_current_frames");
-  const bool was_on = PyGC_Disable() != 0;
-  PyObject* frames = PyObject_CallNoArgs(function.ptr());
-  if (was_on) PyGC_Enable();
-  if (frames == nullptr) throw py::error_already_set();
-  return py::reinterpret_steal<py::object>(frames);
 }
 
 void bind_clocks(py::module_& module) {
@@ -154,6 +143,32 @@ py::cpp_function bound(const py::object& owner, std::size_t argument) {
       [owner, &it = owner.cast<Recorder&>(), argument] { (it.*method)(argument); });
 }
 
+// For `gc.callbacks`. It is native because Python drops what a callback raises, and Python code
+// there could be the one that runs a signal's handler. A collection on any thread stops the loop.
+//
+// The length and the stack of each full collection go to `full_collections`, while that has room.
+py::cpp_function collector_callback(const py::object& owner, Callee callee,
+                                    py::list full_collections) {
+  constexpr std::size_t kRoom = 4096;
+  constexpr int kOldestGeneration = 2;
+  return py::cpp_function([owner, &recorder = owner.cast<Recorder&>(), callee, full_collections,
+                           process = platform::process_id(),
+                           began = Nanos{0}](const std::string& phase, py::dict details) mutable {
+    if (process != platform::process_id()) return;  // In a forked worker they would pile up unread.
+    if (phase == "start") {
+      recorder.enter_call(callee);
+      began = recorder.age();
+      return;
+    }
+    recorder.leave_call(callee);
+    if (details["generation"].cast<int>() == kOldestGeneration && full_collections.size() < kRoom) {
+      const py::handle caller = reinterpret_cast<PyObject*>(PyEval_GetFrame());
+      full_collections.append(py::make_tuple(
+          recorder.age() - began, stacks::from_frame(py::reinterpret_borrow<py::object>(caller))));
+    }
+  });
+}
+
 // Results are copied before they become Python objects. Making those can start a garbage
 // collection, which calls back into the recorder.
 void bind_recorder(py::module_& module) {
@@ -183,6 +198,7 @@ void bind_recorder(py::module_& module) {
       .def("missed_regions", &Recorder::missed_regions)
       .def("bind_enter_call", bound<&Recorder::enter_call>)
       .def("bind_leave_call", bound<&Recorder::leave_call>)
+      .def("bind_collections", &collector_callback)
       .def("wait_for_driver",
            [](Recorder& it) { without_gil([&] { return it.wait_for_driver(), true; }); })
       .def("read_finished_marks", &Recorder::read_finished_marks)
@@ -218,11 +234,10 @@ void bind_recorder(py::module_& module) {
       });
 }
 
-void bind_watchdog(py::module_& module) {
-  py::class_<Watchdog>(module, "Watchdog")
-      .def(py::init<const Recorder&, int, int, std::vector<std::string>>(), py::keep_alive<1, 2>())
-      .def("feed", &Watchdog::feed)
-      .def("stop", &Watchdog::stop);
+void bind_stacks(py::module_& module) {
+  module.def("stack_from", &stacks::from_frame);
+  module.def("thread_stacks", &stacks::of_threads);
+  module.def("start_sampling", &stacks::Sampling::start);
 }
 
 }  // namespace
@@ -232,6 +247,5 @@ PYBIND11_MODULE(_core, module) {
   cudatime::bind_clocks(module);
   cudatime::bind_statistics(module);
   cudatime::bind_recorder(module);
-  cudatime::bind_watchdog(module);
-  module.def("current_frames", &cudatime::current_frames);
+  cudatime::bind_stacks(module);
 }

@@ -61,10 +61,24 @@ def of_loader(summary: Summary, setting: str) -> str:
     return "dataloader_" * (summary.method == TRANSFORMERS) + setting
 
 
+def splitting_first(input: Input) -> str:
+    """What must come before any advice of more workers. A sentence after a space, or nothing."""
+    if not input.is_iterable:
+        return ""
+    return (
+        " The dataset is an IterableDataset, so each worker would yield every sample. Add workers "
+        "only once it gives each its own share, by torch.utils.data.get_worker_info()."
+    )
+
+
 def pinning(summary: Summary) -> str:
-    usual = "pin_memory=True in the DataLoader"
+    """Only Lightning moves batches with non_blocking=True by itself."""
     return by_framework(
-        summary, trainer=usual, loop=usual, transformers="dataloader_pin_memory=True"
+        summary,
+        trainer="pin_memory=True in the DataLoader",
+        loop="pin_memory=True in the DataLoader, and non_blocking=True where the batch is moved, "
+        "which under Accelerate is in its DataLoaderConfiguration",
+        transformers="dataloader_pin_memory=True and accelerator_config={'non_blocking': True}",
     )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -76,20 +76,24 @@ def in_code(position: Position, frames: Sequence[Frame], model_module: str) -> P
 
 
 def judge(
-    number: int, answers: Mapping[int, Standstill], asked: Collection[int], world_size: int
+    number: int,
+    answers: Mapping[int, Standstill],
+    silent: Mapping[int, Position | None],
+    world_size: int,
 ) -> Hang | None:
-    """Those that were `asked` and have not answered are silent."""
-    states = {rank: _state(answers.get(rank)) for rank in sorted(asked)}
+    """`silent` has the ranks that were asked in vain, and where each last stood."""
+    states = {rank: _state(answers.get(rank)) for rank in sorted({*answers, *silent})}
     overdue = [it.seconds for it in answers.values() if it.is_overdue]
     has_a_cause = not {STOPPED, SILENT}.isdisjoint(states.values())
     if not overdue or (RUNNING in states.values() and not has_a_cause):
         return None  # They wait for a rank that may yet go on, as one that saves a checkpoint.
 
+    positions = {**silent, **{rank: answer.position for rank, answer in answers.items()}}
     ranks_at: dict[object, list[int]] = defaultdict(list)
     for rank, state in states.items():
-        it = answers[rank].position if state in (STOPPED, WAITING) else None
-        ranks_at[state, it and (it.stage, it.line, it.waits_in)].append(rank)
-    groups = [_group(states[ranks[0]], ranks, answers) for ranks in ranks_at.values()]
+        place = _place(answers[rank].position) if state in (STOPPED, WAITING) else None
+        ranks_at[state, place].append(rank)
+    groups = [_group(states[ranks[0]], ranks, positions[ranks[0]]) for ranks in ranks_at.values()]
     innocence = partial(_innocence, in_routine=sum(it.count for it in groups if _is_routine(it)))
     groups.sort(key=innocence)
     has_culprit = len(groups) > 1 and innocence(groups[0]) < innocence(groups[1])
@@ -107,16 +111,24 @@ def _state(answer: Standstill | None) -> str:
     return WAITING if answer.position.waits_in else STOPPED if answer.is_overdue else RUNNING
 
 
-def _group(state: str, ranks: list[int], answers: Mapping[int, Standstill]) -> Group:
+def _place(position: Position) -> object:
+    """Under NCCL all hosts run on to the same line, so only their GPUs' collectives differ."""
+    if collective := position.collective:
+        return collective.name, collective.group, collective.number, str(collective.sizes)
+    return position.stage, position.line, position.waits_in
+
+
+def _group(state: str, ranks: list[int], position: Position | None) -> Group:
     runs = ([it for _, it in run] for _, run in groupby(enumerate(ranks), lambda it: it[1] - it[0]))
     ranges = [(run[0], run[-1]) for run in runs][:_MOST_RANGES]
-    return Group(state, len(ranks), ranges, answers[ranks[0]].position if state != SILENT else None)
+    return Group(state, len(ranks), ranges, position)
 
 
 def _is_routine(group: Group) -> bool:
     """DDP's own waits count as one place, since a broadcast lets some ranks through to the next."""
-    phase = group.position.phase if group.position else None
-    return group.state == WAITING and phase in (BACKWARD, *WAITS)
+    if group.state != WAITING or not group.position or group.position.collective:
+        return False
+    return group.position.phase in (BACKWARD, *WAITS)
 
 
 def _innocence(group: Group, in_routine: int) -> tuple[int, ...]:

@@ -114,6 +114,9 @@ def _account(own: RankSnapshot, stages: Sequence[str]) -> dict[str, float]:
     for stage in stages:
         totals = own.totals.get(stage, Totals())
         parts[stage] = sum(it[ITERATION].sum for it in (totals.device, totals.dropped) if it)
+    for cost in own.outside:
+        if cost.during in STAGES:
+            parts[cost.during] = parts.get(cost.during, 0) + round(cost.sum / SECONDS)
     # In a day the device's clock can gain a second on the host's, which is more than `other` has.
     known = sum(parts.values())
     scale = SECONDS * own.wall / known if known > own.wall else SECONDS
@@ -160,9 +163,9 @@ def _stage(
 
 
 def _gpu_busy(by_rank: Mapping[int, StageSnapshot]) -> tuple[float | None, str | None]:
-    """The mean over the ranks, or else why one of them does not know its own."""
+    """The mean over the ranks that know their own, or else why none does."""
     shares = [stage.gpu_busy for stage in by_rank.values() if stage.gpu_busy is not None]
-    if by_rank and len(shares) == len(by_rank):
+    if shares:
         return fmean(shares), None
     reasons = (it.gpu_busy_reason for it in by_rank.values() if it.gpu_busy is None)
     reason = next(reasons, "no rank has reported it")

@@ -32,40 +32,30 @@ class Exchange:
         self._keys = [f"lightning_cudatime/{run_id}/{rank}" for rank in range(world_size)]
         self._notice = f"lightning_cudatime/{run_id}/notice"
         self.ticks_between_looks = 1 + world_size // RANKS_A_TICK
-        self.address: tuple[str, int] | None = None  # Of the store, once it has been reached
         self.latest: list[RankSnapshot] = []  # Of each other rank that has sent one
 
     def send(self, snapshot: RankSnapshot) -> None:
-        if self._store is not None:
-            self._store.set(self._keys[snapshot.rank], encode(snapshot))
+        if self.store is not None:
+            self.store.set(self._keys[snapshot.rank], encode(snapshot))
 
     def receive(self) -> None:
-        if self._store is None:
+        if self.store is None:
             return
         keys = self._keys[1:]
-        if not self._store.check(keys):  # To get a missing key is to wait for it.
-            keys = [key for key in keys if self._store.check([key])]
-        self.latest = decode(self._store.multi_get(keys)) if keys else []
+        if not self.store.check(keys):  # To get a missing key is to wait for it.
+            keys = [key for key in keys if self.store.check([key])]
+        self.latest = decode(self.store.multi_get(keys)) if keys else []
 
     def post_notice(self, named_ranks: list[int], order: Order | None) -> None:
         """From rank 0 to all others: which ranks the findings name, and what is to be traced."""
-        if self._store is not None:
-            self._store.set(self._notice, msgspec.json.encode((named_ranks, order)))
+        if self.store is not None:
+            self.store.set(self._notice, msgspec.json.encode((named_ranks, order)))
 
     def read_notice(self) -> tuple[list[int], Order | None]:
-        if self._store is None or not self._store.check([self._notice]):
+        if self.store is None or not self.store.check([self._notice]):
             return [], None
-        return _NOTICE_DECODER.decode(self._store.get(self._notice))
+        return _NOTICE_DECODER.decode(self.store.get(self._notice))
 
     @cached_property
-    def bare_store(self) -> Any:
-        """Without torch's prefixes, so that another process finds the same keys."""
-        store = self._store
-        while hasattr(store, "underlying_store"):
-            store = store.underlying_store
-        self.address = (store.host, store.port) if hasattr(store, "port") else None
-        return store
-
-    @cached_property
-    def _store(self) -> Any:
+    def store(self) -> Any:
         return torch_internals.own_store_connection()

@@ -1,6 +1,7 @@
 """Asks all ranks where they stand, through torch.distributed's store and without their loops.
 
-Any rank that is overdue may call the roll, so that no one rank is needed.
+Any rank that is overdue may call the roll, so that no one rank is needed. Each rank leaves its
+position there at every tick, which is all that is known of it once it has fallen silent.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from lightning_cudatime.analysis.hangs import RUNNING, judge
 from lightning_cudatime.model.hangs import Hang, Standstill
 
 RANKS_A_TICK = 256  # So many look into the store. With more, each looks less often.
-_TICKS_TO_ANSWER, _SECONDS_TO_SPARE = 2, 2.5  # The stand-in of a rank has to import torch.
+_TICKS_TO_ANSWER, _SECONDS_TO_SPARE = 2, 2.5  # A tick may wait for the driver and for NVML.
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,9 @@ class _Call:
     caller: int
     is_open: bool = True
     hang: Hang | None = None
+
+
+_ANSWER = msgspec.json.Decoder(tuple[int, Standstill])  # With the number of the last call heard
 
 
 class RollCall:
@@ -43,6 +47,7 @@ class RollCall:
         call = msgspec.json.decode(stored, type=_Call) if stored else _Call(0, -1, is_open=False)
         if call.number != self._number:
             self._number, self._heard_at = call.number, now
+        self._answer(store, own)
         is_caller, waited = call.caller == self._rank, now - self._heard_at
 
         if call.hang and not call.hang.is_over:
@@ -52,7 +57,6 @@ class RollCall:
                 else None
             )
         elif call.is_open and waited < 2 * self.seconds_to_answer:  # Or else its caller is gone.
-            self._answer(store, own)
             new = self._close(store, call, own, waited) if is_caller else None
         else:
             new = _Call(call.number + 1, self._rank) if own.is_overdue else None
@@ -64,22 +68,23 @@ class RollCall:
         return call.hang, False
 
     def _answer(self, store: Any, own: Standstill) -> None:
-        store.set(f"{self._key}/{self._number}/{self._rank}", msgspec.json.encode(own))
+        store.set(f"{self._key}/{self._rank}", msgspec.json.encode((self._number, own)))
 
     def _close(self, store: Any, call: _Call, own: Standstill, waited: float) -> _Call | None:
-        keys = {rank: f"{self._key}/{call.number}/{rank}" for rank in range(self._size)}
+        keys = {rank: f"{self._key}/{rank}" for rank in range(self._size)}
         if not store.check(list(keys.values())):
-            if waited < self.seconds_to_answer:
-                return None
             keys = {rank: key for rank, key in keys.items() if store.check([key])}
-        decode = msgspec.json.Decoder(Standstill).decode
-        answers = dict(zip(keys, map(decode, store.multi_get(list(keys.values()))), strict=True))
-        hang = (
-            judge(call.number, answers, range(self._size), self._size) if own.is_overdue else None
-        )
+        last = dict(zip(keys, map(_ANSWER.decode, store.multi_get([*keys.values()])), strict=True))
+        answers = {rank: state for rank, (number, state) in last.items() if number == call.number}
+        silent = {
+            rank: last[rank][1].position if rank in last else None
+            for rank in range(self._size)
+            if rank not in answers
+        }
+        if silent and waited < self.seconds_to_answer:
+            return None
+        hang = judge(call.number, answers, silent, self._size) if own.is_overdue else None
         is_settled = hang and all(group.state != RUNNING for group in hang.groups)
         if not is_settled and own.is_overdue and waited < self.seconds_to_answer / 2:
             return None  # Others may have come to stand only just now.
-        for key in keys.values():
-            store.delete_key(key)
         return replace(call, is_open=False, hang=hang)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from operator import getitem
 from threading import get_ident
 from typing import Any
 
@@ -13,10 +14,10 @@ from lightning_cudatime.measure.listener import Listener
 
 
 class Patch:
-    """Shadows a method with `call` until `until` is closed. Patches come off in any order.
+    """Shadows a method until `until` is closed. Patches come off in any order.
 
-    `call` must only pass the call on in three cases: torch.compile is tracing it, it is on another
-    thread, whose work takes no time from the loop, or the patch is a copy or has been removed.
+    It must only pass the call on in three cases: torch.compile is tracing it, it is on another
+    thread, whose work takes no time from the loop, or the patch has been removed.
     """
 
     def __init__(self, until: ExitStack, owner: object, name: str) -> None:
@@ -29,30 +30,29 @@ class Patch:
             delattr(owner, name)
             self._shadowed = self._method
         self._thread: int | None = get_ident()
-        setattr(owner, name, self.call)
+        setattr(owner, name, self)
         until.callback(self._remove)
 
-    def call(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
     def _remove(self) -> None:
         """Under a later wrapper, it falls silent, and comes off when a patch above it does."""
         self._thread = None
         while True:
-            top = getattr(getattr(self._owner, self._name), "__self__", None)
+            top = getattr(self._owner, self._name)
             if not isinstance(top, Patch) or top._thread:
                 return
             delattr(self._owner, self._name)
             if top._shadowed is not None:
                 setattr(self._owner, self._name, top._shadowed)
 
-    def __getstate__(self) -> dict[str, Any]:
-        # Not the method: pickle would look it up by `__name__`, which a decorator may have changed.
-        return {"_owner": self._owner, "_name": self._name, "_shadowed": self._shadowed}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _thread=None)
-        self._method = self._shadowed or getattr(type(self._owner), self._name).__get__(self._owner)
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or a pickle of the owner gets the plain method, and nothing of the timer's."""
+        if self._shadowed is not None:
+            return getitem, ([self._shadowed], 0)
+        # The new owner has no attributes yet, so this finds the method of its class.
+        return getattr, (self._owner, self._name)
 
 
 class CallPatch(Patch):
@@ -62,7 +62,7 @@ class CallPatch(Patch):
         self._listener = listener
         super().__init__(until, owner, name)
 
-    def call(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or get_ident() != self._thread:
             return self._method(*args, **kwargs)
         with self._listener:
@@ -83,10 +83,25 @@ class ArgumentPatch(Patch):
         self._see, self._place, self._to_skip = see, place, 0
         super().__init__(until, owner, name)
 
-    def call(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and get_ident() == self._thread and len(args) > self._place:
             skips = self._to_skip
             self._to_skip = skips - 1 if skips else self._see(args[self._place]) or 0
+        return self._method(*args, **kwargs)
+
+
+class StartPatch(Patch):
+    """Calls a function first, with the same arguments."""
+
+    def __init__(
+        self, until: ExitStack, owner: object, name: str, first: Callable[..., object]
+    ) -> None:
+        self._first = first
+        super().__init__(until, owner, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and get_ident() == self._thread:
+            self._first(*args, **kwargs)
         return self._method(*args, **kwargs)
 
 
@@ -99,7 +114,7 @@ class ErrorPatch(Patch):
         self._see = see
         super().__init__(until, owner, name)
 
-    def call(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return self._method(*args, **kwargs)
         except BaseException as error:

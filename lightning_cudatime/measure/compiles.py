@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -9,7 +10,12 @@ from lightning_cudatime.measure import torch_internals
 from lightning_cudatime.model.schema import Compiles, Line
 from lightning_cudatime.words import as_unicode
 
-_LONGEST_REASON = 200
+# The variable that a guard is on, as in `0/3: tensor 'x' size mismatch` or `0/3: name == 'a'`
+_GUARDED = re.compile(
+    r"(?:\d+/\d+: )?(?:expected type of '|tensor '|KeyError on |not |len\(|___\w+\()*"
+    r"(?:[LG]\[')?([A-Za-z_][\w.]*)(?:[\[',)]| == | is |\(\))"
+)
+_MISMATCH = re.compile(r"' (size|stride|rank|dtype|requires_grad) mismatch")
 
 
 class CompileGauge:
@@ -41,9 +47,19 @@ class CompileGauge:
             recompile_seconds=_seconds(again),
             function=most and Line(as_unicode(most[0]), as_unicode(most[1]), most[2]),
             recompiles=len(its),
-            reason=reason and as_unicode(reason.splitlines()[0][:_LONGEST_REASON]),
+            reason=_without_values(reason) if reason else None,
             has_given_up=any("_limit" in (it.fail_reason or "") for it in records),
         )
+
+
+def _without_values(reason: str) -> str | None:
+    """torch quotes what it has compared, which may be a batch's text."""
+    if not (guarded := _GUARDED.match(reason)):
+        return None
+    name = as_unicode(guarded[1])
+    if mismatch := _MISMATCH.search(reason.splitlines()[0]):
+        return f"a {mismatch[1]} mismatch in `{name}`"
+    return f"a change in `{name}`"
 
 
 def _is_first(record: Any) -> bool:

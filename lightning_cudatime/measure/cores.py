@@ -1,18 +1,17 @@
 """What Linux tells of the cores that this process may use. Elsewhere, it may use all."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 from threading import get_native_id
 from time import process_time
 
+from lightning_cudatime.measure import system
 from lightning_cudatime.measure.track import Track
 from lightning_cudatime.model.phases import SECONDS
 
 _THREADS = Path("/proc/self/task")
-_CGROUP = Path("/sys/fs/cgroup")
-# A container's quota and its period, under cgroup v2 and v1.
-_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+# A control group's quota and its period. The first has both under v2, and the others are v1's.
+_QUOTA_FILES = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"
 
 
 def allowed_cores() -> tuple[int, int, float | None]:
@@ -27,18 +26,14 @@ def allowed_cores() -> tuple[int, int, float | None]:
 
 
 def _quota() -> float | None:
-    for names in _QUOTA_FILES:
-        with suppress(OSError, ValueError):  # No quota is "max" or -1.
-            quota, period = map(int, " ".join((_CGROUP / it).read_text() for it in names).split())
-            return quota / period if quota > 0 else None
-    return None
+    limits = (system.numbers_in(group, *_QUOTA_FILES) for group in system.control_groups("cpu"))
+    return min((limit[0] / limit[1] for limit in limits if len(limit) == 2), default=None)
 
 
 def waited_for_core(thread: int) -> int | None:
     """The nanoseconds in which that thread could have run so far, but had no core."""
-    with suppress(OSError):
-        return int((_THREADS / str(thread) / "schedstat").read_bytes().split()[1])
-    return None
+    times = system.numbers_in(_THREADS / str(thread), "schedstat")
+    return times[1] if times else None
 
 
 class CoreGauge:

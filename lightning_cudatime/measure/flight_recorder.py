@@ -15,7 +15,12 @@ class _Entry(msgspec.Struct):
     input_sizes: list[list[int]] = []
     state: str = ""
     retired: bool = False
+    is_p2p: bool = False
     time_created_ns: int = 0
+
+    @property
+    def has_ended(self) -> bool:
+        return self.retired or self.state == "completed"
 
 
 class _Dump(msgspec.Struct):
@@ -24,19 +29,22 @@ class _Dump(msgspec.Struct):
 
 def last_collectives() -> list[Collective]:
     """They begin with the oldest that is not done, if that is further back."""
-    dumps = (msgspec.json.decode(it, type=_Dump) for it in torch_internals.flight_records())
+    dumps = (msgspec.json.decode(text, type=_Dump) for text in torch_internals.flight_records())
     entries = sorted(
-        (it for dump in dumps for it in dump.entries), key=lambda it: it.time_created_ns
+        (entry for dump in dumps for entry in dump.entries), key=lambda entry: entry.time_created_ns
     )
-    collectives = [
-        Collective(
-            name=it.profiling_name.rpartition(":")[2].strip("_"),
-            group=" ".join(it.process_group),
-            number=it.collective_seq_id,
-            sizes=it.input_sizes[:4],
-            is_done=it.retired or it.state == "completed",
+    # A batched send or receive is never marked as done, but the entry that ends its batch is.
+    last_ended = {entry.process_group: n for n, entry in enumerate(entries) if entry.has_ended}
+    collectives = []
+    for number, entry in enumerate(entries):
+        is_overtaken = entry.is_p2p and number < last_ended.get(entry.process_group, 0)
+        collective = Collective(
+            name=entry.profiling_name.rpartition(":")[2].strip("_"),
+            group=" ".join(entry.process_group),
+            number=entry.collective_seq_id,
+            sizes=entry.input_sizes[:4],
+            is_done=entry.has_ended or is_overtaken,
         )
-        for it in entries
-    ]
-    earlier = [it for it in collectives[:-_MOST_COLLECTIVES] if not it.is_done]
+        collectives.append(collective)
+    earlier = [old for old in collectives[:-_MOST_COLLECTIVES] if not old.is_done]
     return earlier[:1] + collectives[-_MOST_COLLECTIVES:]

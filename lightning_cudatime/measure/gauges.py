@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch.optim import Optimizer
 
-from lightning_cudatime.failures import WORKERS, Domain
+from lightning_cudatime.failures import STACKS, WORKERS, Domain
 from lightning_cudatime.measure import setup
 from lightning_cudatime.measure.compiles import CompileGauge
 from lightning_cudatime.measure.cores import CoreGauge
@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from lightning_cudatime.measure.session import Session
 
 _MEMORY, _CORES = Domain("reading the memory"), Domain("reading the cores' use")
+_ALLOCATOR = Domain("reading the GPU's allocator")  # A pluggable one has no statistics.
 _COMPILES, SETUP = Domain("counting compilations"), Domain("reading the job's settings")
 
 _FIRST_READINGS, _LONGEST_GAP_NANOSECONDS = 32, 35 * 10**8  # A reading takes up to a millisecond.
+_ALLOCATOR_GAP_PART = 0.02  # Of the run's age, up to the longest gap
 _LEAST_ENTRIES = 8  # That a list must have gained to be named
 
 
@@ -34,7 +36,8 @@ class Gauges:
         self._memory, self._compiles = MemoryGauge(session.identity.device), CompileGauge()
         self._first_lengths: dict[str, int] | None = None
         self._setup = Setup()
-        self._reads = self._last_read = 0
+        self._reads = self._last_read = self._next_allocator_read = 0
+        self._tracked_stage: str | None = None
         self._optimizers: Sequence[Optimizer] = ()
 
     def read(self) -> None:
@@ -44,8 +47,23 @@ class Gauges:
         self._reads += self._session.recorder.startup() is not None
         self._run(WORKERS, workers.read)
         self._run(_CORES, self.cores.read, age, workers.cpu)
-        self._run(_MEMORY, self._memory.read, age, workers.processes)
+        self._run(_MEMORY, self._memory.read_host, age, workers.memory())
         self._run(_COMPILES, self._compiles.read)
+        self._run(STACKS, self._session.collections.read)
+
+    def follow_allocator(self, stage: str) -> None:
+        """Call it at one place of the iteration, since the tensors' bytes swing within each."""
+        age = self._session.recorder.age()
+        if stage == "train" or not self._tracked_stage:
+            self._tracked_stage = stage
+        if stage == self._tracked_stage and age >= self._next_allocator_read:
+            gap = min(round(_ALLOCATOR_GAP_PART * age), _LONGEST_GAP_NANOSECONDS)
+            self._next_allocator_read = age + gap
+            self.read_allocator(age)
+
+    def read_allocator(self, age: int | None = None) -> None:
+        """Only on the loop's thread. Another would wait for the allocator's lock with the GIL."""
+        self._run(_ALLOCATOR, self._memory.read_allocator, age)
 
     def needs_extra_readings(self) -> bool:
         """A short run needs them close together. Later, that of each save is enough."""
@@ -85,10 +103,8 @@ class Gauges:
         return Tracks(self._memory.tracks() | {"gpu_busy": self._session.gpu.track.points()})
 
     def peaks(self) -> dict[str, int]:
-        self._run(
-            _MEMORY,
-            self._memory.read,
-            self._session.recorder.age(),
-            self._session.workers.processes,
-        )
+        """On the loop's thread."""
+        session = self._session
+        self._run(_MEMORY, self._memory.read_host, session.recorder.age(), session.workers.memory())
+        self.read_allocator()
         return self._memory.peaks

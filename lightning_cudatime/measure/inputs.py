@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 from torch import Tensor, int32, int64, strided
+from torch.utils.data import IterableDataset
 
 from lightning_cudatime.failures import Domain
 from lightning_cudatime.measure import torch_internals
@@ -34,12 +35,14 @@ class Inputs:
         self.cast_for: str | None = None
         self._batches = self._weighed = self._bytes = self._pinned_bytes = 0
         self._positions = self._unmasked = 0
-        self.has_workers = False
+        self.has_workers = self._is_iterable = False
         self._fetches: Counter[torch_internals.Prefetched] = Counter()
         self._recent_fetches: deque[torch_internals.Prefetched] = deque(maxlen=_RECENT_FETCHES)
 
-    def start_loop(self, loaders: Iterable[object]) -> None:
+    def start_loop(self, loaders: Sequence[object]) -> None:
         self._loaders = list(map(_settings, loaders))
+        sources = (getattr(loader, "dataset", loader) for loader in loaders)
+        self._is_iterable = any(isinstance(source, IterableDataset) for source in sources)
         self.has_workers = any(loader.num_workers for loader in self._loaders)
 
     def see(self, batch: Any, iterators: Callable[[], Iterable[Any]]) -> int:
@@ -79,6 +82,7 @@ class Inputs:
             cast_for=self.cast_for,
             masked=1 - self._unmasked / self._positions if self._positions else None,
             window=self.window,
+            is_iterable=self._is_iterable,
         )
 
 

@@ -3,31 +3,28 @@
 from __future__ import annotations
 
 import os
-import re
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise, starmap
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 
+from lightning_cudatime.measure import system
 from lightning_cudatime.measure.track import Track
 from lightning_cudatime.model.phases import SECONDS
 from lightning_cudatime.model.schema import Growth, Memory
 
 Reading = tuple[int, float]  # An age and a size
 
-_CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# A control group's folder, limit and use, and the part of that which is cache. Under v2 and v1.
-_CGROUP_FILES = {
-    "": ("memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
+# A control group's limit and use, and the part of that which is cache. Under v2 and v1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
 
 _LEAST_GROWTH = 64 << 20  # Less is what allocators and caches take as they settle.
 # In its first seconds a heap can fragment by up to this part of the process, and then stop.
@@ -38,24 +35,34 @@ _QUARTERS, _LEAST_PACE = 4, 0.36
 _RESTING_TIME, _RESTING_PART = 1 / 6, 0.12
 # With more readings, only the later half counts, so a cache that is full is no leak.
 _READINGS_TO_HALVE = 24
+_COPIED_PART = 0.5  # Workers grow by copying if their shared pages shrink by this part of that.
 
 
-def resident(process: int | None = None) -> int | None:
-    with suppress(psutil.NoSuchProcess):
-        return int(_handle(process or os.getpid()).memory_info().rss)
-    return None
+class WorkerMemory(NamedTuple):
+    """In bytes, of one worker or of several."""
+
+    own: int
+    shared: int  # With the process that it was forked from, until either writes to it
 
 
-_handle = lru_cache(256)(psutil.Process)  # Making one costs more than a reading.
+def of_this_worker() -> WorkerMemory | None:
+    """The system walks all its pages for that, which takes milliseconds for each gigabyte."""
+    if not (sizes := system.sizes_in("smaps_rollup")):
+        return None
+    own = sizes["Private_Dirty"]
+    return WorkerMemory(own, max(sizes["Anonymous"] - own, 0))
 
 
-def in_files(process: int | None = None) -> int:
+def resident() -> int:
+    return int(_handle(os.getpid()).memory_info().rss)
+
+
+_handle = lru_cache(1)(psutil.Process)  # Making one costs more than a reading.
+
+
+def in_files() -> int:
     """The resident bytes of mapped files, as of a dataset. The system drops those when it must."""
-    with suppress(OSError):
-        status = Path(f"/proc/{process or 'self'}/status").read_bytes()
-        if found := re.search(rb"RssFile:\s*(\d+) kB", status):
-            return int(found[1]) * 1024
-    return 0
+    return system.sizes_in("status").get("RssFile", 0)
 
 
 def highest_resident() -> int:
@@ -71,6 +78,10 @@ def allocator(device: torch.device) -> dict[str, Any]:
     return torch.cuda.memory_stats_as_nested_dict(device) if device.type == "cuda" else {}
 
 
+def card_capacity(device: torch.device) -> int:
+    return int(torch.cuda.get_device_properties(device).total_memory)
+
+
 def host_room() -> tuple[int, int, bool]:
     """The bytes that are left, the limit, and whether that is a container's or a scheduler's."""
     machine = psutil.virtual_memory()
@@ -79,19 +90,12 @@ def host_room() -> tuple[int, int, bool]:
 
 
 def _cgroup_rooms() -> Iterator[tuple[int, int]]:
-    """Slurm sets its limit on a group above the process's own."""
-    with suppress(OSError):
-        for line in _OWN_CGROUPS.read_text().splitlines():
-            _, controller, path = line.split(":", 2)
-            if controller not in _CGROUP_FILES:
-                continue
-            *files, cache = _CGROUP_FILES[controller]
-            own = Path(path.lstrip("/"))
-            for folder in (_CGROUP / controller / it for it in (own, *own.parents)):
-                with suppress(OSError, ValueError, KeyError):  # No limit is "max".
-                    limit, used = (int((folder / name).read_text()) for name in files)
-                    parts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                    yield max(limit - used + int(parts[cache]), 0), limit
+    for group in system.control_groups("memory"):
+        for *files, cache in _CGROUP_FILES:
+            if len(sizes := system.numbers_in(group, *files)) == 2:
+                limit, used = sizes
+                parts = dict(map(str.split, system.read(group / "memory.stat").splitlines()))
+                yield max(limit - used + int(parts.get(cache, 0)), 0), limit
 
 
 class MemoryGauge:
@@ -100,28 +104,37 @@ class MemoryGauge:
             device = torch.device("cuda", torch.cuda.current_device())  # Each thread has its own.
         self._device = device
         self._tracks: dict[str, Track] = defaultdict(Track)
-        self._now: dict[str, int] = {}
+        self._shared = Track()  # Of the workers
+        self._now: dict[str, int | None] = {}
         self._peaks: dict[str, int] = {}
         # The system's and torch's own peaks are not reset, so they count only once they have moved.
         self._inherited: dict[str, int] = {}
 
-    def read(self, age: int, workers: Collection[int]) -> None:
-        now, counters = {"resident": resident() or 0}, {"resident": highest_resident()}
-        if sizes := list(filter(None, map(resident, workers))):
-            now["workers"] = sum(sizes)
-        if stats := allocator(self._device):
-            for name in ("allocated", "reserved"):
-                its = stats[f"{name}_bytes"]["all"]
-                now[name], counters[name] = its["current"], its["peak"]
-            retries = stats["num_alloc_retries"]
-            now["retries"] = retries - self._inherited.setdefault("retries", retries)
-        droppable = {"resident": in_files(), "workers": sum(map(in_files, workers))}
-        for name, size in now.items():
-            counter = counters.get(name, 0)
-            has_moved = counter != self._inherited.setdefault(name, counter)
-            self._peaks[name] = max(self._peaks.get(name, 0), size, counter * has_moved)
-            self._tracks[name].add(age, size - droppable.get(name, 0))
-        self._now = now
+    def read_host(self, age: int, workers: WorkerMemory | None) -> None:
+        self._note("resident", size := resident(), highest_resident())
+        self._tracks["resident"].add(age, size - in_files())
+        self._now["workers"] = None
+        if workers:
+            self._note("workers", workers.own)
+            self._tracks["workers"].add(age, workers.own)
+            self._shared.add(age, workers.shared)
+
+    def read_allocator(self, age: int | None) -> None:
+        """Without an `age`, it is not at the usual place of an iteration, and is in no track."""
+        if not (stats := allocator(self._device)):
+            return
+        for name in ("allocated", "reserved"):
+            sizes = stats[f"{name}_bytes"]["all"]
+            self._note(name, sizes["current"], sizes["peak"])
+            if age is not None:
+                self._tracks[name].add(age, sizes["current"])
+        retries = stats["num_alloc_retries"]
+        self._now["retries"] = retries - self._inherited.setdefault("retries", retries)
+
+    def _note(self, name: str, size: int, highest: int = 0) -> None:
+        has_moved = highest != self._inherited.setdefault(name, highest)
+        self._peaks[name] = max(self._peaks.get(name, 0), size, highest if has_moved else 0)
+        self._now[name] = size
 
     @property
     def peaks(self) -> dict[str, int]:
@@ -130,10 +143,10 @@ class MemoryGauge:
         return {key: self._peaks[name] for name, key in keys.items() if name in self._peaks}
 
     def tracks(self) -> dict[str, list[tuple[int, float]]]:
-        return {name: it.points() for name, it in dict(self._tracks).items() if name != "retries"}
+        return {name: track.points() for name, track in dict(self._tracks).items()}
 
     def memory(self, steady_since: int) -> Memory | None:
-        if not (now := self._now):
+        if "resident" not in (now := self._now):
             return None
         names = ("resident", "workers", "allocated", "reserved")
         sizes = [it.get(name) for name in names for it in (now, self._peaks)]
@@ -159,11 +172,17 @@ class MemoryGauge:
         if is_brief and last - size_at_first < min(_SETTLING_PART * size_at_first, _MOST_SETTLING):
             return None
         if name == "allocated":
-            limit = torch.cuda.get_device_properties(self._device).total_memory
+            limit = card_capacity(self._device)
             room = limit - self._peaks[name], limit, False
         else:
             room = host_room()
-        return Growth(name, int(first), int(last), (end - start) * SECONDS, rate, *room)
+        to_copy = self._left_to_copy(start, end, last - first) if name == "workers" else None
+        return Growth(name, int(first), int(last), (end - start) * SECONDS, rate, *room, to_copy)
+
+    def _left_to_copy(self, start: int, end: int, rise: float) -> int | None:
+        """None unless the workers have grown by copying the pages that they shared."""
+        copied = -(self._shared.rate(start, end) or 0) * (end - start)
+        return int(self._shared.points()[-1][1]) if copied >= _COPIED_PART * rise else None
 
 
 def _lows(readings: Sequence[Reading]) -> list[Reading]:

@@ -10,8 +10,7 @@ from __future__ import annotations
 from threading import Event, get_ident
 from typing import TYPE_CHECKING
 
-from lightning_cudatime import _core
-from lightning_cudatime.measure.sampler import frames_of
+from lightning_cudatime.measure.frames import frames_of_loop
 from lightning_cudatime.model.phases import SECONDS
 from lightning_cudatime.model.schema import OWN_CALLBACK
 from lightning_cudatime.model.stacks import (
@@ -69,9 +68,7 @@ class Pauses:
         began = self._recorder.last_boundary()
         if now - began < _LEAST_SECONDS / SECONDS and topic[1] == STARTUP:
             return
-        stack = Stack(
-            frames_of(_core.current_frames().get(self._thread)), *self._session.whereabouts()
-        )
+        stack = Stack(frames_of_loop(self._thread), *self._session.whereabouts())
         if self._recorder.last_boundary() == began and stack.frames:
             is_new = began != self._watched
             seconds = (now - (before if is_new else self._last_look)) * SECONDS

@@ -30,6 +30,7 @@ class Reviews:
     def go_on(self, stage: str) -> None:
         """Inside an iteration, whenever the loop polls."""
         session, run = self._session, self._session.failures.run
+        session.gauges.follow_allocator(stage)
         if session.tracer.is_on:
             return
         now = session.recorder.age() * SECONDS

@@ -15,7 +15,7 @@ from lightning_cudatime import _core
 from lightning_cudatime.failures import STACKS, THE_REST, TRACING, WORKERS, Domain, Failures, warn
 from lightning_cudatime.measure.clocks import Timebase
 from lightning_cudatime.measure.forecast import Forecast
-from lightning_cudatime.measure.garbage import hearing_collections
+from lightning_cudatime.measure.garbage import COLLECTION, Collections
 from lightning_cudatime.measure.gauges import Gauges
 from lightning_cudatime.measure.gpu import GpuGauge
 from lightning_cudatime.measure.inputs import INPUTS, Inputs
@@ -86,7 +86,8 @@ class Session:
         self.cleanup = ExitStack()  # All that must come off when the run ends
         self.next_poll = 0  # The recorder's age from which the loop should poll again
         self.stacks = StackStore(model)
-        self.workers = Workers(identity.rank, self.stacks)
+        self.collections = Collections(self.recorder, self.stacks)
+        self.workers = Workers(self.stacks)
         self.gauges = Gauges(self, model)
         self.reviews, self.tracer = Reviews(self), Tracer(self)
 
@@ -104,12 +105,14 @@ class Session:
     def start(self) -> None:
         self.cleanup.enter_context(self.regions.running())
         self.cleanup.callback(self.marker.follow, None)
-        self.cleanup.enter_context(hearing_collections(self))
+        self.cleanup.enter_context(self.collections.timing(self._number_of(COLLECTION)))
         self.failures.run(WORKERS, self.cleanup.enter_context, self.workers.probing())
         self.cleanup.callback(self.gauges.read)
+        self.cleanup.callback(self.gauges.read_allocator)
         self.cleanup.callback(self.reviews.close)
         self.cleanup.callback(self.failures.guard(TRACING, self.tracer.abandon))
         self.gauges.read()
+        self.gauges.read_allocator()
         self.poll()
 
     def listener(
@@ -122,7 +125,7 @@ class Session:
         """The callee's call lies inside both events, so that it counts for the right phase."""
         starts, stops = list(filter(None, [on_start])), list(filter(None, [on_stop]))
         if callee:
-            number = self.callees.setdefault(callee, len(self.callees))
+            number = self._number_of(callee)
             starts.append(self.recorder.bind_enter_call(number))
             stops.insert(0, self.recorder.bind_leave_call(number))
         return Listener(self.failures, starts, stops, name)
@@ -140,14 +143,13 @@ class Session:
             None if region is None else names[region].removeprefix(REGION_PREFIX),
         )
 
-    def describe_loaders(self, stage: str, loaders: Iterable[Any]) -> Inputs:
+    def describe_loaders(self, stage: str, loaders: Sequence[Any]) -> Inputs:
         """Call it when a loop over them starts."""
         self.next_poll = 0
         self.workers.expect(stage)
         self.failures.run(STACKS, self.reviews.bursts.resume, stage)
         self.failures.run(INPUTS, self.inputs[stage].start_loop, loaders)
-        if self.inputs[stage].has_workers:
-            self.failures.run(WORKERS, self.workers.open_folder)
+        self.failures.run(INPUTS, self.work.expect, stage, loaders)
         return self.inputs[stage]
 
     def poll(self) -> list[Row]:
@@ -196,7 +198,8 @@ class Session:
                 share, _ = self.gpu.busy_share(
                     self.gpu.take_epoch(series.key, self.warm_up(series))
                 )
-                epoch[series.key].gauges["gpu_busy"] = share_as_statistic(share)
+                if share is not None:
+                    epoch[series.key].gauges["gpu_busy"] = share_as_statistic(share)
         for name, size in self.gauges.peaks().items():
             for totals in epoch.values():
                 totals.gauges[name] = Statistic(1, size, size, size)
@@ -237,6 +240,9 @@ class Session:
             self.recorder.read_finished_marks()
             self.recorder.close()
         self.poll()  # Which tells of a failure in closing
+
+    def _number_of(self, callee: Callee) -> int:
+        return self.callees.setdefault(callee, len(self.callees))
 
     def _means_of(self, row: _core.Row) -> Row:
         names, scale = self.regions.column_names, SECONDS / row.count

@@ -15,6 +15,7 @@ from lightning_cudatime.measure.session import DEVICE_WAIT, Session
 from lightning_cudatime.measure.steady import MOST_GROUPS, find_unsteady, noise_of
 from lightning_cudatime.model.phases import LOADER_START, OTHER, PHASES, SECONDS, STAGES
 from lightning_cudatime.model.schema import (
+    METRICS,
     CoreUse,
     HostCost,
     LoaderStart,
@@ -49,7 +50,7 @@ def take_snapshot(
     outside = _host_costs(
         session,
         (
-            (callee, "startup" if is_early else "other", Statistic(*it))
+            (callee, _part_of_run(session, callee, is_early), Statistic(*it))
             for (callee, is_early), it in sorted(outside_calls.items(), key=lambda it: not it[0][1])
         ),
     )
@@ -202,6 +203,13 @@ class _Stage:
         calls = (item for series in self._loaders for item in series.calls.items())
         named = ((callee, during[column], Statistic(*it)) for (callee, column), it in calls)
         return _host_costs(self._session, named)
+
+
+def _part_of_run(session: Session, callee: int, is_early: bool) -> str:
+    """That a call outside the iterations belongs to."""
+    if is_early:
+        return "startup"
+    return "validation" if list(session.callees)[callee][0] == METRICS else "other"
 
 
 def _host_costs(session: Session, calls: Iterable[tuple[int, str, Statistic]]) -> list[HostCost]:

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor, long
 from lightning_cudatime._core import OPENING_ITERATIONS
 from lightning_cudatime.failures import Domain, Failures
 from lightning_cudatime.measure.inputs import INPUTS, count_positions
+from lightning_cudatime.measure.samples import SampleCounter, first_batch_size
 from lightning_cudatime.model.phases import SeriesKey
 from lightning_cudatime.model.schema import Padding, Work
 from lightning_cudatime.options import BatchMeasure, Options
@@ -20,18 +20,16 @@ from lightning_cudatime.options import BatchMeasure, Options
 Amount = float | Tensor  # A tensor is on a device, and is read only at an epoch's end.
 Measure = Callable[[Any], Amount | None]
 
-# A batch of more is too slow to search in each iteration, or holds itself.
-_MOST_PARTS = 256
-# A longer list of things that are alike may hold one for each sample, not one for each field.
-_MOST_FIELDS = 4
-_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
-
 
 class WorkCounter:
     def __init__(self, options: Options, module: object, failures: Failures) -> None:
         self._options, self._module, self._failures = options, module, failures
         self._totals: dict[SeriesKey, dict[str, _Total]] = {}
         self._positions: dict[SeriesKey, list[int]] = defaultdict(list)  # Of the first batches
+        self._batch_sizes: dict[str, set[int | None]] = defaultdict(set)  # By stage
+
+    def expect(self, stage: str, loaders: Iterable[object]) -> None:
+        self._batch_sizes[stage].update(map(first_batch_size, loaders))
 
     def count(
         self, series: SeriesKey, batch: Any, batches_taken: int = 1, *, joins: bool = False
@@ -80,7 +78,8 @@ class WorkCounter:
         return Padding(batches, round(tokens), positions) if batches else None
 
     def _start(self, series: SeriesKey) -> dict[str, _Total]:
-        totals = {"samples": _Total(Domain("counting samples"), infer_batch_size)}
+        counter = SampleCounter(self._batch_sizes[series[0]])
+        totals = {"samples": _Total(Domain("counting samples"), counter)}
         for quantity, name in (("samples", "batch_size_fn"), ("tokens", "length_fn")):
             if function := getattr(self._options, name):
                 totals[quantity] = _Total(Domain(name), partial(_measure_with, function))
@@ -139,34 +138,3 @@ def _checked(amount: Any) -> float:
     if not hasattr(amount, "__float__") or not 0 <= (number := float(amount)) < float("inf"):
         raise ValueError(f"it gave {amount!r}, which is not a count")
     return number
-
-
-def infer_batch_size(batch: Any) -> int | None:
-    """The first dimension of the batch's tensors and arrays, if there are any and they agree."""
-    if batch is None:
-        return 0
-    sizes = set()
-    parts = [batch]
-    for part in parts:  # It grows as containers are opened.
-        if isinstance(part, Tensor):
-            try:
-                if shape := part.shape:
-                    sizes.add(shape[0])
-            except RuntimeError:  # A nested tensor has no shape.
-                return None
-        elif isinstance(part, (list, tuple)):
-            if len(part) > _MOST_FIELDS:
-                if _SCALARS.issuperset(map(type, part)):
-                    continue
-                if len({(type(item), getattr(item, "ndim", None)) for item in part}) == 1:
-                    return None
-            parts += part
-        elif isinstance(part, (dict, Mapping)):  # The test for a dict is much the faster.
-            parts += part.values()
-        elif hasattr(type(part), "__array_interface__"):
-            sizes.update(getattr(part, "shape", ())[:1])
-        elif is_dataclass(part):
-            parts += (getattr(part, field.name) for field in fields(part))
-        if len(parts) > _MOST_PARTS:
-            return None
-    return sizes.pop() if len(sizes) == 1 else None

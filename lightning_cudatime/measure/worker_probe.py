@@ -1,7 +1,7 @@
 """Runs in each DataLoader worker. It times the batches and the regions, and samples when asked.
 
 It stands in for the function that a worker starts in, so it needs no `worker_init_fn` and works
-under any start method. It reports in small files, which no dead or stuck process can block.
+under any start method.
 """
 
 from __future__ import annotations
@@ -9,58 +9,36 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from itertools import count
-from pathlib import Path
+from dataclasses import dataclass
 from threading import Thread, get_ident, get_native_id
-from time import perf_counter, process_time, sleep
-from typing import Any, Final
+from time import perf_counter, process_time, sleep, thread_time
+from typing import Any
 
-import msgspec
-
-from lightning_cudatime import _core
-from lightning_cudatime.failures import WORKERS, Failures
-from lightning_cudatime.measure import cores, regions, torch_internals
-from lightning_cudatime.measure.sampler import Labels, Sampler, frames_of
+from lightning_cudatime.failures import WORKERS, Domain, Failures
+from lightning_cudatime.measure import cores, memory, regions, torch_internals
+from lightning_cudatime.measure.frames import frames_of_loop
+from lightning_cudatime.measure.sampler import Labels, Sampler
+from lightning_cudatime.measure.worker_channel import Channel, Failure, Report, State
 from lightning_cudatime.model.phases import DATA, MOST_REGIONS, SECONDS
-from lightning_cudatime.model.stacks import NO_SAMPLES, Frame, Samples
 from lightning_cudatime.words import as_unicode
-
-SAMPLE_REQUEST: Final = "sample"  # Workers sample while a file of this name is in the folder.
-REPORT_SUFFIX: Final = ".report"
-STUCK_SUFFIX: Final = ".stuck"  # Of a file that is there only while one batch takes long
 
 _FIRST_GAP_SECONDS, _LONGEST_GAP_SECONDS = 0.1, 3.0  # Between reports
 _MOST_SECONDS_TO_SAMPLE = 10.0  # Of one batch
-_SECONDS_BETWEEN_LOOKS = 1.0
-
-Stuck = tuple[float, tuple[Frame, ...]]  # For so many seconds, and where
-
-
-@dataclass
-class Report:
-    """What one worker has done since its last. Sampled batches are only in `samples`."""
-
-    stage: str
-    process: int
-    batches: int = 0
-    wall: float = 0.0
-    cpu: float = 0.0
-    core_wait: float = 0.0
-    regions: dict[str, float] = field(default_factory=dict)
-    process_cpu: float = 0.0  # With the time between batches, in which they are sent
-    samples: Samples = NO_SAMPLES
+_MOST_STACKS = 300  # The costliest, so that a report fits into the channel
+_SECONDS_BETWEEN_LOOKS, _STUCK_SECONDS = 0.5, 1.0
+# The gap between two readings of the memory is this part of the worker's age, as long as that keeps
+# their cost between these shares of a core.
+_MEMORY_GAP_PART, _MOST_MEMORY_COST, _LEAST_MEMORY_COST = 0.05, 0.05, 0.001
 
 
 @dataclass
 class ProbedWorkerLoop:
-    folder: Path
-    rank: int
+    channel: Channel
     stage: str
     loop: Callable[..., None] | None
 
     def __call__(self, kind: Any, dataset: Any, index_queue: Any, *others: Any) -> None:
-        failures = Failures(self.rank)
+        failures = _ForwardedFailures(self.channel)
         probe = failures.run(WORKERS, _Probe, self, index_queue, failures)
         try:
             (self.loop or torch_internals.worker_loop())(
@@ -70,13 +48,22 @@ class ProbedWorkerLoop:
             if probe:
                 failures.run(WORKERS, probe.report)
 
-    def open_folder(self) -> None:
-        self.folder.mkdir(mode=0o700, exist_ok=True)
-
     def __getstate__(self) -> dict[str, Any]:
         """Pickle would look torch's loop up by name, and find this. A new process has its own."""
         is_torchs = getattr(self.loop, "__module__", "").startswith("torch.")
         return vars(self) | {"loop": None if is_torchs else self.loop}
+
+
+class _ForwardedFailures(Failures):
+    """The rank warns of them, once for all workers and epochs."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(rank=0)
+        self._channel = channel
+
+    def tell(self, domain: Domain, cause: str) -> None:
+        with suppress(OSError):
+            self._channel.send(Failure(as_unicode(cause)))
 
 
 class _Probe:
@@ -85,17 +72,15 @@ class _Probe:
     def __init__(self, owner: ProbedWorkerLoop, queue: Any, failures: Failures) -> None:
         self._owner, self._queue, self.failures = owner, queue, failures
         self._sampler = Sampler(failures, self._labels)
-        self._report = Report(owner.stage, os.getpid())
-        self._numbers, self._gap, self._next_report = count(), _FIRST_GAP_SECONDS, 0.0
+        self._report = Report(owner.stage)
+        self._gap, self._next_report = _FIRST_GAP_SECONDS, 0.0
         self._reported_cpu = process_time()
         self._start: tuple[float, float, float] | None = None
         self._is_sampled = False
         self._thread = get_ident()
         self._open_regions: list[tuple[str, float]] = []
         self._region_names: set[str] = set()
-        owner.open_folder()
         regions.tell(self)
-        self.report()  # So that its memory is read from now on
         self._busy_since: float | None = perf_counter()
         Thread(
             target=failures.guard(WORKERS, self._watch), name="lightning-cudatime", daemon=True
@@ -132,32 +117,31 @@ class _Probe:
             seconds[name] = seconds.get(name, 0.0) + perf_counter() - since
 
     def report(self) -> None:
-        report, self._report = self._report, Report(self._owner.stage, os.getpid())
+        report, self._report = self._report, Report(self._owner.stage)
         report.process_cpu = process_time() - self._reported_cpu
         self._reported_cpu += report.process_cpu
-        file = self._owner.folder / f"{report.process}-{next(self._numbers)}"
-        with suppress(FileNotFoundError):  # A persistent worker outlives the run.
-            file.write_bytes(msgspec.msgpack.encode(report))
-            file.rename(file.with_suffix(REPORT_SUFFIX))
+        report.samples = report.samples._replace(stacks=report.samples.stacks[:_MOST_STACKS])
+        self._owner.channel.send(report)
 
     def _watch(self) -> None:
-        """If the loop hangs in its fetch, this is where the line is."""
-        file, is_there = self._owner.folder / f"{os.getpid()}{STUCK_SUFFIX}", False
+        """Tells of the worker's memory and, if the loop hangs in its fetch, of the line."""
+        began, next_reading, size, sent = perf_counter(), 0.0, None, None
         while True:
+            if (now := perf_counter()) >= next_reading:
+                start, size = thread_time(), memory.of_this_worker()
+                cost, gap = thread_time() - start, _MEMORY_GAP_PART * (now - began)
+                next_reading = now + max(
+                    cost / _MOST_MEMORY_COST, min(gap, cost / _LEAST_MEMORY_COST)
+                )
+            state = State(os.getpid(), size)
+            if (since := self._busy_since) and now - since >= _STUCK_SECONDS:
+                state.stuck_for, state.frames = now - since, frames_of_loop(self._thread)
+            if state != sent:
+                self._owner.channel.send(sent := state)
             sleep(_SECONDS_BETWEEN_LOOKS)
-            seconds = perf_counter() - since if (since := self._busy_since) else 0.0
-            with suppress(FileNotFoundError):
-                if seconds >= _SECONDS_BETWEEN_LOOKS:
-                    frames = frames_of(_core.current_frames().get(self._thread))
-                    file.with_suffix(".new").write_bytes(msgspec.msgpack.encode((seconds, frames)))
-                    file.with_suffix(".new").replace(file)
-                    is_there = True
-                elif is_there:
-                    is_there = False
-                    file.unlink()
 
     def _start_batch(self) -> None:
-        is_asked = (self._owner.folder / SAMPLE_REQUEST).exists()
+        is_asked = self._owner.channel.asks_for_samples()
         self._start = _clocks()
         self._is_sampled = is_asked and self._sampler.start(_MOST_SECONDS_TO_SAMPLE)
 

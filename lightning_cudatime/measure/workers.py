@@ -2,50 +2,45 @@
 
 from __future__ import annotations
 
+import os
+import socket
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from os import getpid
-from pathlib import Path
-from secrets import token_hex
-from shutil import rmtree
-from tempfile import gettempdir
 from threading import Lock
 
-import msgspec
 import psutil
 
 from lightning_cudatime.measure import torch_internals
+from lightning_cudatime.measure.memory import WorkerMemory
 from lightning_cudatime.measure.stack_store import StackStore
-from lightning_cudatime.measure.worker_probe import (
-    REPORT_SUFFIX,
-    SAMPLE_REQUEST,
-    STUCK_SUFFIX,
-    ProbedWorkerLoop,
-    Report,
-    Stuck,
-)
+from lightning_cudatime.measure.worker_channel import Channel, Report, State
+from lightning_cudatime.measure.worker_probe import ProbedWorkerLoop
 from lightning_cudatime.model.hangs import Worker
 from lightning_cudatime.model.phases import MOST_REGIONS
 from lightning_cudatime.model.schema import WorkerBatch
 from lightning_cudatime.model.stacks import WORKERS, Frame, described
 
 
+class WorkerError(Exception):
+    """The probe in a worker has failed."""
+
+
 @cache
-def _folder_of(process: int) -> Path:
+def _channel_of(_process: int) -> Channel:
     """The same for each run of a process, since persistent workers go on to the next."""
-    return Path(gettempdir(), f"lightning-cudatime-{process}-{token_hex(8)}")
+    return Channel()
 
 
 class Workers:
-    def __init__(self, rank: int, stacks: StackStore) -> None:
-        self._rank, self._stacks = rank, stacks
+    def __init__(self, stacks: StackStore) -> None:
+        self._stacks = stacks
         self._loop: ProbedWorkerLoop | None = None
         self._lock = Lock()
         self._sums: dict[str, Counter[str]] = {}
         self._regions: dict[str, Counter[str]] = {}
-        self.processes: set[int] = set()
+        self._states: dict[int, State] = {}  # By the process. It is replaced as a whole.
         self.cpu = 0.0  # Of all, in the whole run
 
     @contextmanager
@@ -53,16 +48,19 @@ class Workers:
         found = torch_internals.worker_loop()
         # The latest run takes over from an outer one, or from one that was dropped without a hook.
         loop = found.loop if isinstance(found, ProbedWorkerLoop) else found
-        probed = ProbedWorkerLoop(_folder_of(getpid()), self._rank, "train", loop)
-        if loop and torch_internals.replace_worker_loop(found, probed):
-            self._loop = probed
+        if not (loop and hasattr(socket, "AF_UNIX")):
+            yield
+            return
+        self._loop = probed = ProbedWorkerLoop(_channel_of(os.getpid()), "train", loop)
+        for _earlier_runs in probed.channel.receive():
+            pass
+        torch_internals.replace_worker_loop(found, probed)
         try:
             yield
         finally:
             self._loop = None
             torch_internals.replace_worker_loop(probed, loop)
-            if not isinstance(torch_internals.worker_loop(), ProbedWorkerLoop):
-                rmtree(probed.folder, ignore_errors=True)
+            probed.channel.ask_for_samples(is_on=False)
 
     def expect(self, stage: str) -> None:
         """The workers that start from now on are that stage's."""
@@ -70,28 +68,22 @@ class Workers:
             self._loop.stage = stage
             torch_internals.replace_worker_loop(self._loop.loop, self._loop)  # After an inner run
 
-    def open_folder(self) -> None:
-        """For persistent workers that an earlier run has started."""
-        if self._loop:
-            self._loop.open_folder()
-
     def sample(self, *, is_on: bool) -> None:
-        if self._loop and self._loop.folder.exists():
-            request = self._loop.folder / SAMPLE_REQUEST
-            request.touch() if is_on else request.unlink(missing_ok=True)
+        if self._loop:
+            self._loop.channel.ask_for_samples(is_on=is_on)
 
     def read(self) -> None:
         loop, current = self._loop, torch_internals.worker_loop()
         is_taken_over = isinstance(current, ProbedWorkerLoop) and current is not loop
         if loop and not is_taken_over and self._lock.acquire(blocking=False):
             try:
-                with suppress(FileNotFoundError):  # There are no workers, or the run has ended.
-                    for file in [it for it in loop.folder.iterdir() if it.suffix == REPORT_SUFFIX]:
-                        self._add(msgspec.msgpack.decode(file.read_bytes(), type=Report))
-                        file.unlink()
-                self.processes = set(filter(psutil.pid_exists, self.processes))
+                self._receive(loop.channel)
             finally:
                 self._lock.release()
+
+    def memory(self) -> WorkerMemory | None:
+        sizes = [state.memory for state in self._states.values() if state.memory]
+        return WorkerMemory(*map(sum, zip(*sizes, strict=True))) if sizes else None
 
     def batch(self, stage: str) -> WorkerBatch | None:
         if not (sums := self._sums.get(stage)) or not (count := sums["batches"]):
@@ -102,29 +94,31 @@ class Workers:
 
     def longest_stack(self) -> tuple[Frame, ...] | None:
         """Of the worker that has been longest at one batch, if any has for long."""
-        self.read()
-        return max(filter(None, map(self._stuck, self.processes)), default=(0, None))[1]
+        stuck = (state for state in self._states.values() if state.stuck_for)
+        longest = max(stuck, key=lambda state: state.stuck_for or 0, default=None)
+        return longest.frames if longest else None
 
     def states(self) -> list[Worker]:
-        states = []
-        for process in sorted(self.processes):
-            seconds, frames = self._stuck(process) or (None, ())
+        workers = []
+        for process, state in sorted(self._states.items()):
             with suppress(psutil.Error):
-                states.append(
-                    Worker(process, psutil.Process(process).status(), seconds, described(frames))
-                )
-        return states
+                status = psutil.Process(process).status()
+                workers.append(Worker(process, status, state.stuck_for, described(state.frames)))
+        return workers
 
-    def _stuck(self, process: int) -> Stuck | None:
-        with suppress(FileNotFoundError):
-            if loop := self._loop:
-                data = (loop.folder / f"{process}{STUCK_SUFFIX}").read_bytes()
-                return msgspec.msgpack.decode(data, type=Stuck)
-        return None
+    def _receive(self, channel: Channel) -> None:
+        states = dict(self._states)
+        for message in channel.receive():
+            if isinstance(message, Report):
+                self._add(message)
+            elif isinstance(message, State):
+                states[message.process] = message
+            else:
+                raise WorkerError(message.cause)
+        self._states = {pid: state for pid, state in states.items() if psutil.pid_exists(pid)}
 
     def _add(self, report: Report) -> None:
         stage = report.stage
-        self.processes = self.processes | {report.process}
         self.cpu += report.process_cpu
         amounts = {name: getattr(report, name) for name in ("batches", "wall", "cpu", "core_wait")}
         regions = self._regions.get(stage, Counter()) + Counter(report.regions)

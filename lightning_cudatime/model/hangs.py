@@ -8,6 +8,15 @@ from lightning_cudatime.model.stacks import Line
 
 
 @dataclass(frozen=True)
+class Collective:
+    name: str
+    group: str
+    number: int  # In that group
+    sizes: list[list[int]]
+    is_done: bool
+
+
+@dataclass(frozen=True)
 class Position:
     stage: str | None  # None between loops
     step: int | None  # None before the first
@@ -17,8 +26,11 @@ class Position:
     callee: str | None = None
     waits_in: str | None = None  # A collective, if it only waits for other ranks
     is_in_a_worker: bool = False  # Whose line it then is
-    holds_the_gil: bool = False
+    holds_the_gil: bool = False  # Only stored runs of earlier releases know it.
     gpu_is_working: bool | None = None
+    collective: Collective | None = None  # The oldest that its GPU has not finished
+    host: str | None = None
+    process: int | None = None
 
 
 @dataclass(frozen=True)
@@ -37,7 +49,7 @@ class Group:
     state: str  # "stopped", "waiting", "running" or "silent"
     count: int
     ranks: list[tuple[int, int]]  # The first and last of each of their first few ranges
-    position: Position | None  # Of the first of them
+    position: Position | None  # Of the first of them. If that is silent, the last that it sent.
 
 
 @dataclass(frozen=True)
@@ -56,15 +68,6 @@ class Worker:
     status: str  # As the system has it, such as "sleeping" or "disk-sleep"
     seconds: float | None  # That it has been at one batch, if that is long
     stack: list[str]
-
-
-@dataclass(frozen=True)
-class Collective:
-    name: str
-    group: str
-    number: int  # In that group
-    sizes: list[list[int]]
-    is_done: bool
 
 
 @dataclass(frozen=True)

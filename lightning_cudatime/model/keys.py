@@ -42,13 +42,13 @@ def epoch_values(
     gauges = {key(series, name): _of_all_ranks(name, it) for name, it in totals.gauges.items()}
     return {
         **reduced_times(series, totals.device, reductions, mean_suffix),
-        **{name: value for name, value in gauges.items() if value is not None},
+        **gauges,
         key(series, "iterations"): iterations_in(totals.device),
         key(series, "dropped"): iterations_in(totals.dropped),
     }
 
 
-def _of_all_ranks(name: str, gauge: Statistic) -> float | None:
+def _of_all_ranks(name: str, gauge: Statistic) -> float:
     """A peak is that of the rank that is closest to its limit, and the end that of the last."""
     if name == TIME_REMAINING:
         return gauge.max * SECONDS

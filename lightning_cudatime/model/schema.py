@@ -1,16 +1,16 @@
 """Every field that is stored. docs/summary.md and docs/run-folder.md explain them.
 
 A released field keeps its name and meaning, and a new one needs a default. That must be no factory,
-which a pickled summary would not get. Kinds, clocks, stages
-and phases are plain strings, so that a file with new ones from a later release still opens.
+which a pickled summary would not get. Kinds, clocks, stages and phases are plain strings, so that a
+file with new ones from a later release still opens.
 """
 
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from importlib import import_module
 from typing import Any, Final
 
+from lightning_cudatime.imports import import_quietly
 from lightning_cudatime.model.hangs import Hang, Standstill
 from lightning_cudatime.model.stacks import Line as Line
 from lightning_cudatime.model.traces import Tracing
@@ -29,6 +29,7 @@ BINS: Final = 1024
 BIN_GROWTH: Final = 1.032
 
 OWN_CALLBACK: Final = "CudaIterationTimer"  # Its name among the host costs
+METRICS: Final = "metrics"  # The kind of the host cost that follows an evaluation's last batch
 
 NOT_RECORDED: Final = "the release that wrote this run did not read it"
 
@@ -42,7 +43,7 @@ class HostCost:
 
     kind: str
     name: str
-    during: str  # A phase; outside the iterations, "startup" or "other"
+    during: str  # A phase; outside the iterations, "startup", "validation" or "other"
     rank: int
     calls: int
     sum: float
@@ -106,6 +107,7 @@ class Input:
     cast_for: str | None = None  # The precision for which the loop casts a batch on the host
     masked: float | None = None  # The share of zeros in the batches' attention masks
     window: int = 1  # How many batches an iteration fetches at once, as to accumulate gradients
+    is_iterable: bool = False  # A dataset is an IterableDataset, which each worker reads anew.
 
     @property
     def workers(self) -> int:
@@ -300,6 +302,7 @@ class Growth:
     room: int  # What is left under the limit
     limit: int
     is_containers: bool  # The limit is a control group's, and not the machine's.
+    left_to_copy: int | None = None  # If workers grow by copying what they were forked with
 
 
 @dataclass(frozen=True)
@@ -308,7 +311,7 @@ class Memory:
 
     resident: int
     peak_resident: int
-    workers: int | None  # Of all together, in which shared pages count for each
+    workers: int | None  # What they own, all together
     peak_workers: int | None
     allocated: int | None
     peak_allocated: int | None
@@ -481,7 +484,7 @@ class Summary:
 
     def _repr_html_(self) -> str:
         """For a notebook. The reports build on this module, so they are looked up only now."""
-        html: str = import_module("lightning_cudatime.reports.table").as_html(self)
+        html: str = import_quietly("lightning_cudatime.reports.table").as_html(self)
         return html
 
 

@@ -83,14 +83,13 @@ def add_work(parts: Iterable[Work]) -> Work:
     return Work(sum(part.batches for part in parts), amounts)
 
 
-def share_as_statistic(share: float | None) -> Statistic:
-    """One rank's. An unknown one is negative, so that the minimum over ranks tells of it."""
-    parts = -1 if share is None else round(share * _WHOLE_SHARE)
+def share_as_statistic(share: float) -> Statistic:
+    parts = round(share * _WHOLE_SHARE)
     return Statistic(1, parts, parts, parts)
 
 
-def mean_share(shares: Statistic) -> float | None:
-    return None if shares.min < 0 else shares.sum / shares.count / _WHOLE_SHARE
+def mean_share(shares: Statistic) -> float:
+    return shares.sum / shares.count / _WHOLE_SHARE
 
 
 def reduce(

@@ -1,5 +1,8 @@
 """Prints a hang while the job still hangs."""
 
+import sys
+
+from lightning_cudatime import streams
 from lightning_cudatime.analysis.rules.hang import finding
 from lightning_cudatime.model.hangs import Hang
 from lightning_cudatime.reports.terminal import Sheet
@@ -9,4 +12,5 @@ def sound_alarm(hang: Hang, wall: float, folder: str | None) -> None:
     sheet = Sheet(is_for_stderr=True)
     title = "the job has moved again" if hang.is_over else "the job hangs"
     sheet.add_findings(f"lightning-cudatime: {title}", [finding(hang, wall)])
-    sheet.print(*[f"Each rank's stacks: {folder}/*.hang.json"] * bool(folder and not hang.is_over))
+    stacks = [f"Each rank's stacks: {folder}/*.hang.json"] if folder and not hang.is_over else []
+    streams.write(sys.stderr, sheet.rendered(*stacks))

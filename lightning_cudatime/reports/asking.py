@@ -10,12 +10,12 @@ from lightning_cudatime.errors import CommandError
 from lightning_cudatime.model.traces import MOST_RANKS
 from lightning_cudatime.storage import names
 from lightning_cudatime.storage.request_file import leave_request
-from lightning_cudatime.storage.run_folder import RunFolder
+from lightning_cudatime.storage.run_folder import LONGEST_GAP_SECONDS, RunFolder
 from lightning_cudatime.storage.saved_run import SavedRun, open_run
 from lightning_cudatime.words import rank_ranges
 
 _POLL_SECONDS = 0.5
-_SECONDS_TO_TAKE_IT, _MOST_SILENT_SECONDS = 15, 60
+_SECONDS_TO_TAKE_IT, _MOST_SILENT_SECONDS = 15, LONGEST_GAP_SECONDS + 15
 _INSTEAD = 'To trace its next run, give the timer profile="auto".'
 
 
@@ -37,7 +37,7 @@ def ask_for_a_trace(run: SavedRun, steps: int, ranks: Sequence[range] | None) ->
     try:
         return _await_answer(run, folder, request.id, str(place / names.rank_file(summary.id, 0)))
     except BaseException:
-        folder.take(names.REQUEST, 1)
+        folder.take(names.request_file(request.id), 1)
         raise
 
 
@@ -49,7 +49,7 @@ def _await_answer(run: SavedRun, folder: RunFolder, order: str, location: str) -
             if _has_own_answer(run, order):
                 break
             raise CommandError(f"the job ended before it could be traced. {_INSTEAD}")
-        if now - start > _SECONDS_TO_TAKE_IT and folder.has(names.REQUEST):
+        if now - start > _SECONDS_TO_TAKE_IT and folder.has(names.request_file(order)):
             raise CommandError(
                 f"the job has not taken the request in {_SECONDS_TO_TAKE_IT} s. It may have been "
                 "killed, or run a release that takes none."

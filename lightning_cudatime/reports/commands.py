@@ -12,10 +12,11 @@ from types import ModuleType
 from typing import IO
 
 from lightning_cudatime.errors import CommandError
+from lightning_cudatime.model.schema import TRAINING_METHODS
 from lightning_cudatime.reports import outline
 from lightning_cudatime.reports.comparison import Comparison
 from lightning_cudatime.reports.live import show
-from lightning_cudatime.reports.table import print_summary
+from lightning_cudatime.reports.table import as_text
 from lightning_cudatime.reports.terminal import MANY_RANKS, say, with_bar
 from lightning_cudatime.reports.trace import write_trace
 from lightning_cudatime.storage import names
@@ -23,6 +24,8 @@ from lightning_cudatime.storage.following import follow
 from lightning_cudatime.storage.saved_run import SavedRun, open_run
 from lightning_cudatime.storage.summary_file import as_json
 from lightning_cudatime.words import counted, listed
+
+_SLOWER, _NOT_JUDGED = 1, 3
 
 
 def report(location: str, method: str | None, only_json: bool, html: str | None) -> int:
@@ -36,7 +39,7 @@ def report(location: str, method: str | None, only_json: bool, html: str | None)
             file.write(page)
         _say_of(html, run, f"Wrote {html}")
     else:
-        print_summary(run.summary)
+        print(as_text(run.summary), end="", flush=True)
         if remarks := run.remarks():
             say("", *remarks)
     return 0
@@ -72,9 +75,6 @@ def compare(
 ) -> int:
     locations = {"before": before, "after": after}
     runs = {name: _open(location, method) for name, location in locations.items()}
-    if len({run.summary.method for run in runs.values()}) > 1:
-        # A folder's latest run is often the test that followed the fit.
-        runs = {name: _open(it, prefers="fit") for name, it in locations.items()}
     comparison = Comparison(runs["before"].summary, runs["after"].summary)
     if not comparison.stages:
         stages = ((run.place, [*outline.measured_stages(run.summary)]) for run in runs.values())
@@ -90,16 +90,18 @@ def compare(
     comparison.print(fail_above)
     if html is not None:
         say(f"Wrote {html}")
-    if not method and runs["after"].summary.method in ("validate", "test", "predict"):
-        say("These are no training runs. To compare the fits, pass --method fit.")
-    if fail_above is not None and comparison.iteration.noise is None:
-        cause = "a run has too few steady iterations to tell its noise"
-        print(f"lightning-cudatime: --fail-above has not judged, as {cause}", file=sys.stderr)
-    return int(fail_above is not None and comparison.is_slower_by(fail_above))
+    if fail_above is None:
+        return 0
+    if obstacle := comparison.obstacle:
+        print(f"lightning-cudatime: --fail-above cannot judge, as {obstacle}", file=sys.stderr)
+        return _NOT_JUDGED
+    return _SLOWER if comparison.is_slower_by(fail_above) else 0
 
 
-def _open(location: str, method: str | None = None, prefers: str | None = None) -> SavedRun:
-    run = open_run(location, lambda files: with_bar(files, "Reading ranks"), method or prefers)
+def _open(location: str, method: str | None) -> SavedRun:
+    """A folder's latest run is often the test or the prediction that followed the training."""
+    methods = [method] if method else TRAINING_METHODS
+    run = open_run(location, lambda files: with_bar(files, "Reading ranks"), methods)
     if method not in (None, run.summary.method):
         raise CommandError(f"{location}: there is no {method} run, but a {run.summary.method} run")
     return run

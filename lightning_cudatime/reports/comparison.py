@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import hypot
 from statistics import fmean
@@ -37,11 +37,20 @@ class Change:
 
     @classmethod
     def of(cls, before: Distribution | None, after: Distribution | None) -> Change:
-        means = [it.steady_mean if it else 0.0 for it in (before, after)]
-        noises = [it.steady_noise for it in (before, after) if it]
-        known = [noise for noise in noises if noise is not None]
-        noise = max(hypot(*known), _PRECISION * max(means)) if known == noises else None
-        return cls(means[0], means[1], noise)
+        means = [times.steady_mean if times else 0.0 for times in (before, after)]
+        noises = [times.steady_noise if times else 0.0 for times in (before, after)]
+        return cls.between(means, noises)
+
+    @classmethod
+    def between(
+        cls, means: Sequence[float], noises: Sequence[float | None], factor: float = 1.0
+    ) -> Change:
+        """AFTER's mean and noise are multiplied by `factor`."""
+        before, after = means[0], factor * means[1]
+        if noises[0] is None or noises[1] is None:
+            return cls(before, after, None)
+        noise = hypot(noises[0], factor * noises[1])
+        return cls(before, after, max(noise, _PRECISION * max(before, after)))
 
     @property
     def seconds(self) -> float:
@@ -53,6 +62,14 @@ class Change:
 
     def exceeds(self, percent: float) -> bool:
         return self.seconds > self.before * (percent / 100 + _PRECISION)
+
+
+class Rates(NamedTuple):
+    """Of the main stage's steady iterations, over all ranks."""
+
+    unit: str
+    before: float
+    after: float
 
 
 class Comparison:
@@ -70,8 +87,45 @@ class Comparison:
         return Change.of(*(stage.phases[ITERATION] for stage in self.stages[self.main_stage]))
 
     @property
-    def usual_iteration(self) -> Change | None:
-        """Without stalls, if a run has any. A few long ones make noise enough to hide all else."""
+    def rates(self) -> Rates | None:
+        """Of the finest work that both runs know."""
+        old, new = (stage.steady_throughput for stage in self.stages[self.main_stage])
+        for unit, before, after in (
+            ("token", old.tokens_per_second, new.tokens_per_second),
+            ("sample", old.samples_per_second, new.samples_per_second),
+        ):
+            if before and after:
+                return Rates(unit, before, after)
+        return None
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why it cannot be told which run does its work faster."""
+        if self.iteration.noise is None:
+            return "a run has too few steady iterations to tell its noise"
+        before, after = (_amount_of_work(run, run.stages[self.main_stage]) for run in self._runs)
+        if before != after and not self.rates:
+            return "the batches or the ranks differ, and a run needs a batch_size_fn to count them"
+        return None
+
+    def is_slower_by(self, percent: float) -> bool:
+        same_work = self._of_same_work()
+        changes = filter(None, (same_work, self._without_stalls(self._work_factor())))
+        is_sure = any(change.is_beyond_noise and change.exceeds(percent) for change in changes)
+        return is_sure and same_work.exceeds(percent)
+
+    def _work_factor(self) -> float:
+        """The work of BEFORE's iteration, as a multiple of AFTER's."""
+        rates, iteration = self.rates, self.iteration
+        return rates.before * iteration.before / (rates.after * iteration.after) if rates else 1.0
+
+    def _of_same_work(self) -> Change:
+        old, new = (stage.phases[ITERATION] for stage in self.stages[self.main_stage])
+        means, noises = (old.steady_mean, new.steady_mean), (old.steady_noise, new.steady_noise)
+        return Change.between(means, noises, self._work_factor())
+
+    def _without_stalls(self, factor: float = 1.0) -> Change | None:
+        """If a run has any. A few long ones make noise enough to hide all else."""
         rows = ((it for it in run.ranks if self.main_stage in it.stages) for run in self._runs)
         old, new = (
             [Rank(row, steady) for row in run if (steady := row.stages[self.main_stage].steady)]
@@ -79,14 +133,9 @@ class Comparison:
         )
         if not (old and new and any(rank.window.stalls for rank in (*old, *new))):
             return None
-        before, after = (fmean(rank.total for rank in run) for run in (old, new))
-        noises = (fmean(rank.noise(IN_ORDER) for rank in run) for run in (old, new))
-        return Change(before, after, max(hypot(*noises), _PRECISION * after))
-
-    def is_slower_by(self, percent: float) -> bool:
-        changes = filter(None, (self.iteration, self.usual_iteration))
-        is_sure = any(change.is_beyond_noise and change.exceeds(percent) for change in changes)
-        return is_sure and self.iteration.exceeds(percent)
+        means = [fmean(rank.total for rank in run) for run in (old, new)]
+        noises = [fmean(rank.noise(IN_ORDER) for rank in run) for run in (old, new)]
+        return Change.between(means, noises, factor)
 
     def print(self, fail_above: float | None) -> None:
         sheet = Sheet()
@@ -150,11 +199,14 @@ class Comparison:
             for stage in outline.measured_stages(run).keys() - self.stages.keys():
                 yield f"Only {side} has {stage} iterations, so those are not compared."
         yield f"The steady {self.main_stage} iteration {_outcome(self.iteration)}."
-        if usual := self.usual_iteration:
+        if usual := self._without_stalls():
             yield f"Without the stalls, it {_outcome(usual)}."
-        old, new = (it.steady_throughput.samples_per_second for it in self.stages[self.main_stage])
-        if old and new:
-            yield f"Samples a second: {old:,.1f} before, {new:,.1f} after."
+        if rates := self.rates:
+            unit, old, new = rates
+            yield f"{unit.title()}s a second: {old:,.1f} before, {new:,.1f} after."
+            if abs(self._work_factor() - 1) >= _LEAST_GAIN:
+                outcome = _outcome(self._of_same_work())
+                yield f"The iterations differ in size. For the same {unit}s, AFTER {outcome}."
         if any(run.clock == "cuda" for run in self._runs):
             before, after = map(_gpu_busy, self.stages[self.main_stage])
             yield f"gpu_busy: {before} before, {after} after."
@@ -165,15 +217,22 @@ class Comparison:
             )
             yield f"Peak memory, {name}: {before} before, {after} after."
         if fail_above is not None:
-            limits = f"by more than both {fail_above:g}% and the noise."
-            if self.is_slower_by(fail_above):
-                yield f"Failed: slower {limits}"
-            else:
-                yield (
-                    "Not judged."
-                    if self.iteration.noise is None
-                    else f"Passed: not slower {limits}"
-                )
+            yield self._gate(fail_above)
+
+    def _gate(self, percent: float) -> str:
+        if obstacle := self.obstacle:
+            return f"Not judged, as {obstacle}."
+        unit = self.rates.unit if self.rates else "iteration"
+        limits = f"for each {unit} by more than both {percent:g}% and the noise."
+        if self.is_slower_by(percent):
+            return f"Failed: slower {limits}"
+        return f"Passed: not slower {limits}"
+
+
+def _amount_of_work(summary: Summary, stage: StageSummary) -> object:
+    """What is the same in two runs whose iterations do the same work."""
+    sizes = [loader.batch_size for loader in stage.input.loaders]
+    return summary.world_size, sizes, stage.input.window
 
 
 def _gpu_busy(stage: StageSummary) -> str:

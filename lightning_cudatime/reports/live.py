@@ -14,7 +14,7 @@ from rich.table import Column
 from lightning_cudatime.model.phases import ITERATION, PHASES, SYNC
 from lightning_cudatime.model.schema import RankRow, Summary
 from lightning_cudatime.reports import outline
-from lightning_cudatime.reports.table import print_summary
+from lightning_cudatime.reports.table import as_text
 from lightning_cudatime.reports.terminal import Sheet, say
 from lightning_cudatime.storage.following import Look
 from lightning_cudatime.storage.saved_run import SavedRun
@@ -32,7 +32,7 @@ def show(looks: Iterable[Look], location: str) -> None:
         else _in_lines(looks, location)
     )
     if last and last.run:
-        print_summary(last.run.summary)
+        print(as_text(last.run.summary), end="", flush=True)
         silence = _silence(last) if last.run.summary.status == "running" else None
         if remarks := [*last.run.remarks_on_status(), *filter(None, [silence])]:
             say("", *remarks)

@@ -1,8 +1,7 @@
-"""Prints a summary as one table and its findings."""
+"""Lays a summary out as one table and its findings."""
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterable, Iterator
 from io import StringIO
 
@@ -23,14 +22,10 @@ _FRAGMENT = '<pre style="line-height: 1.3">{code}</pre>'
 _LEAST_SHARE = 0.01
 
 
-def print_summary(summary: Summary, path: str | None = None) -> None:
+def as_text(summary: Summary, *last_lines: str) -> str:
     sheet = _SummarySheet()
     sheet.add_summary(summary)
-    if path and summary.status == "interrupted" and summary.world_size > 1:
-        # Only the ranks' own files have their last epoch.
-        sheet.print(f"For all ranks' figures: lightning-cudatime report {shlex.quote(path)}")
-    else:
-        sheet.print(*_pointer(path))
+    return sheet.rendered(*last_lines)
 
 
 def as_html(summary: Summary) -> str:
@@ -41,14 +36,10 @@ def as_html(summary: Summary) -> str:
     return sheet.console.export_html(inline_styles=True, code_format=_FRAGMENT)
 
 
-def print_news(summary: Summary, findings: Iterable[Finding], path: str | None = None) -> None:
+def news_as_text(summary: Summary, findings: Iterable[Finding], *last_lines: str) -> str:
     sheet, basis = _SummarySheet(), outline.basis_of_shares(summary)
     sheet.add_findings("lightning-cudatime has found, so far", findings, basis)
-    sheet.print(*_pointer(path))
-
-
-def _pointer(path: str | None) -> list[str]:
-    return [f"All figures: {path}"] if path else []
+    return sheet.rendered(*last_lines)
 
 
 class _SummarySheet(Sheet):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from io import StringIO
+from typing import Any, TypeVar
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -56,15 +57,22 @@ class Sheet:
     def renderable(self) -> RenderableType:
         return Group(*self._parts)
 
-    def print(self, *unwrapped: str) -> None:
+    def rendered(self, *unwrapped: str) -> str:
         """`unwrapped` lines come last, and may hold paths that are to be copied."""
-        with self.console.capture() as capture:
-            self.console.print(*self._parts, sep="\n")
-        # One write, so that other ranks' output cannot cut in, and no padding for a log file.
-        lines = [line.rstrip() for line in capture.get().splitlines()] if self._parts else []
+        # Not on the stream's own console, which ends the process if the stream is closed.
+        page = StringIO()
+        colours: Any = self.console.color_system
+        look = {"width": self.console.width, "color_system": colours, "highlight": False}
+        if self._parts:
+            Console(file=page, force_jupyter=False, **look).print(*self._parts, sep="\n")
+        lines = [line.rstrip() for line in page.getvalue().splitlines()]  # For a log file
         lines += (self.text(line).plain for line in unwrapped)
-        # Not to the console's own file, which would bypass a live progress bar.
-        print("\n".join(lines), file=sys.stderr if self.console.stderr else None, flush=True)
+        return "\n".join(lines) + "\n"
+
+    def print(self, *unwrapped: str) -> None:
+        """For a command. A job must not wait for its reader, and uses `streams.write`."""
+        stream = sys.stderr if self.console.stderr else sys.stdout
+        print(self.rendered(*unwrapped), end="", file=stream, flush=True)
 
     def name(self, depth: int, name: str, width: int) -> Text:
         """Long names lose their middle, since hooks and layers differ at the end."""

@@ -9,7 +9,7 @@ from math import inf
 
 from lightning_cudatime.analysis.hangs import HangAfter, judge
 from lightning_cudatime.distributed.roll_call import RollCall
-from lightning_cudatime.failures import HANGS, SAVING, Domain
+from lightning_cudatime.failures import PRINTING, SAVING, Domain
 from lightning_cudatime.measure.session import Session
 from lightning_cudatime.measure.standstill import Standstills
 from lightning_cudatime.model.hangs import Hang, Standstill
@@ -18,10 +18,8 @@ from lightning_cudatime.reports.alarm import sound_alarm
 from lightning_cudatime.running import monitor
 from lightning_cudatime.running.monitor import BlockingCall
 from lightning_cudatime.running.reporter import Reporter
-from lightning_cudatime.running.watchdog import Watchdog
 from lightning_cudatime.storage.hang_file import write_hang_file
 
-_WATCHDOG = Domain("watching for a hang that holds the GIL")
 _COLLECTIVES = Domain("reading the Flight Recorder")
 _MOST_HANGS = 4
 _LEAST_SECONDS_TO_NOTE = 5.0
@@ -34,7 +32,6 @@ class HangWatch:
     def __init__(self, session: Session, reporter: Reporter, hang_after: HangAfter) -> None:
         self._session, self._reporter, identity = session, reporter, session.identity
         self._standstills = Standstills(session, hang_after)
-        self._watchdog: Watchdog | None = None
         self._interval = reporter.exchange.ticks_between_looks if reporter.exchange else 1
         seconds = self._interval * monitor.TICK_SECONDS
         self._roll = RollCall(identity.id, identity.rank, identity.world_size, seconds)
@@ -43,7 +40,7 @@ class HangWatch:
             BlockingCall(failures, _COLLECTIVES),
             BlockingCall(failures, SAVING),
         )
-        self._terminal = BlockingCall(failures, HANGS)
+        self._terminal = BlockingCall(failures, PRINTING)
         self._ticks, self._iterations = 0, 0  # The second is of when the hang was found.
         self._known: dict[int, Hang] = {}
         self._open: int | None = None  # The number of the hang that goes on
@@ -51,19 +48,11 @@ class HangWatch:
         self._ticked_at = self._store_answered_at = 0.0
         self._read_at = -inf
 
-    def start(self) -> None:
-        session, folder = self._session, self._reporter.folder
-        self._watchdog = session.failures.run(
-            _WATCHDOG, Watchdog, session, self._standstills, folder
-        )
-
     def tick(self) -> None:
+        if self._standstills.current.seconds or self._open:
+            self._reporter.catch_up()  # To know whether the GPU has gone on
         session, own, now = self._session, self._standstills.look(), self._age()
         exchange, self._ticks = self._reporter.exchange, self._ticks + 1
-        if self._watchdog:
-            session.failures.run(
-                _WATCHDOG, self._watchdog.feed, exchange.address if exchange else None
-            )
         session.standstill = own if own.seconds >= _LEAST_SECONDS_TO_NOTE else None
         is_long = own.seconds >= min(self._standstills.patience / 2, _SECONDS_BETWEEN_READINGS)
         if exchange and is_long and now - self._read_at >= _SECONDS_BETWEEN_READINGS:
@@ -89,8 +78,6 @@ class HangWatch:
             self._reporter.store.start(roll=partial(self._call_the_roll, has_moved))
 
     def close(self, *, has_finished: bool) -> None:
-        if self._watchdog:
-            self._session.failures.run(_WATCHDOG, self._watchdog.close)
         if has_finished:
             self._session.standstill = None
         if (hang := self._known.get(self._open or 0)) and (has_finished or self._has_moved()):
@@ -104,7 +91,7 @@ class HangWatch:
         return bool(self._open) and self._standstills.iterations() >= least
 
     def _call_the_roll(self, has_moved: bool) -> None:
-        if not (store := self._reporter.exchange and self._reporter.exchange.bare_store):
+        if not (store := self._reporter.exchange and self._reporter.exchange.store):
             return
         hang, is_news = self._roll.tick(store, self._standstills.current, self._age(), has_moved)
         self._store_answered_at = self._age()
@@ -118,8 +105,8 @@ class HangWatch:
         is_of_rank_0 = (
             self._reporter.exchange and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         )
-        asked = {rank, 0} if is_of_rank_0 and own.position.waits_in else {rank}
-        if hang := judge(-self._ticks, {rank: own}, asked, size):
+        silent = {0: None} if rank and is_of_rank_0 and own.position.waits_in else {}
+        if hang := judge(-self._ticks, {rank: own}, silent, size):
             self._learn(hang, is_news=rank <= 1 or not own.position.waits_in)
             self._is_own = True
 

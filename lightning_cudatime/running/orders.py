@@ -9,6 +9,7 @@ from math import ceil
 from typing import Literal
 
 from lightning_cudatime.analysis.diagnose import LEAST_ITERATIONS
+from lightning_cudatime.analysis.traces.traced import is_answered
 from lightning_cudatime.failures import Domain, warn
 from lightning_cudatime.measure.session import Session
 from lightning_cudatime.model.phases import SECONDS, STAGES
@@ -16,7 +17,6 @@ from lightning_cudatime.model.schema import LOOP, Summary
 from lightning_cudatime.model.traces import USUAL_STEPS, Order, Request, Tracing
 from lightning_cudatime.running.monitor import TICK_SECONDS, BlockingCall
 from lightning_cudatime.running.reporter import Reporter
-from lightning_cudatime.storage import names
 from lightning_cudatime.storage.request_file import take_request
 
 _REQUESTS = Domain("looking for requests for a trace")
@@ -25,6 +25,8 @@ _TICKS_TO_SPARE, _RATES_KEPT = 1.5, 10
 _TICKS_FOR_A_URL = 3
 _MOST_NAMED_RANKS = 4
 _FIRST_LOOK_SECONDS, _LONGEST_GAP_SECONDS = 2.0, 60.0  # At whether "auto" wants its trace
+# An answer stays for so long before the next request is begun, so that its command can read it.
+_SECONDS_TO_READ_AN_ANSWER, _MOST_SECONDS_FOR_AN_ANSWER = 6.0, 120.0
 _TOO_NEAR = "it was not taken, because another is due at about the same steps."
 
 
@@ -38,7 +40,8 @@ class Orders:
         self._disk = BlockingCall(session.failures, _REQUESTS)
         self._ticks, self._next_look = 0, _FIRST_LOOK_SECONDS
         self._progress: dict[str, _Progress] = {}
-        self._request: Request | None = None
+        self._requests: deque[Request] = deque()
+        self._free_at = 0.0  # For the next request
         self._latest: Order | None = None  # That rank 0 has given
         trains = identity.method not in _STAGE_OF
         self._is_auto = trains and profile == "auto"
@@ -60,17 +63,13 @@ class Orders:
 
     def _lead(self) -> None:
         folder, stage = self._reporter.folder, self._stage()
-        if (
-            folder
-            and not self._request
-            and (folder.is_local or self._ticks % _TICKS_FOR_A_URL == 0)
-        ):
+        if folder and (folder.is_a_disk or self._ticks % _TICKS_FOR_A_URL == 0):
             self._disk.start(look=self._look_for_a_request)
         step, now = self._tracer.next_step(stage), self._session.recorder.age() * SECONDS
         progress = self._progress.setdefault(stage, _Progress())
         progress.add(step, now)
-        if progress.most_rate and (request := self._request):
-            self._request = None
+        if self._is_free(now) and progress.most_rate and self._requests:
+            request = self._requests.popleft()
             self._give(request.id, stage, request.steps, request.ranks or [])
         elif self._is_auto and progress.most_rate and now >= self._next_look:
             self._next_look = now + min(now, _LONGEST_GAP_SECONDS)
@@ -79,13 +78,21 @@ class Orders:
         elif self._name_ranks():
             self._post()
 
+    def _is_free(self, now: float) -> bool:
+        order, summary = self._latest, self._reporter.latest
+        if order and summary and is_answered(summary, order.id):
+            self._free_at = min(self._free_at, now + _SECONDS_TO_READ_AN_ANSWER)
+        elif order and self._tracer.next_step(order.stage) <= order.end:
+            self._free_at = now + _MOST_SECONDS_FOR_AN_ANSWER
+        return now >= self._free_at
+
     def _look_for_a_request(self) -> None:
         identity, folder = self._session.identity, self._reporter.folder
         try:
-            if folder and (request := take_request(folder, identity.id, identity.world_size)):
-                self._request = request
+            while folder and (request := take_request(folder, identity.id, identity.world_size)):
+                self._requests.append(request)
         except ValueError as error:
-            warn(f"{names.REQUEST} in the run folder is ignored: {error}. Training goes on.")
+            warn(f"a request for a trace in the run folder is ignored: {error}. Training goes on.")
 
     def _give(self, name: str, stage: str, steps: int, ranks: list[int]) -> None:
         """Far enough ahead for every rank to hear of it."""
@@ -95,6 +102,7 @@ class Orders:
         self._name_ranks()
         if self._tracer.accept(order := Order(name, stage, first, steps, ranks)):
             self._latest = order
+            self._free_at = self._session.recorder.age() * SECONDS + _MOST_SECONDS_FOR_AN_ANSWER
             self._post()
         else:
             self._tracer.hand_over(Tracing(replace(order, ranks=[0]), _TOO_NEAR), None)

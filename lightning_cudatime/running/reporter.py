@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
+import shlex
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from math import inf
 from typing import NamedTuple
 
+from lightning_cudatime import streams
 from lightning_cudatime.analysis import analyze
 from lightning_cudatime.analysis.diagnose import is_urgent
 from lightning_cudatime.analysis.summarize import summarize
 from lightning_cudatime.analysis.traces.traced import is_answered
 from lightning_cudatime.distributed.exchange import Exchange
 from lightning_cudatime.distributed.reduction import Reducer
-from lightning_cudatime.failures import EXCHANGE, FINDING_THE_FOLDER, NVML, SAVING, SUMMARY
+from lightning_cudatime.failures import (
+    EXCHANGE,
+    FINDING_THE_FOLDER,
+    NVML,
+    PRINTING,
+    SAVING,
+    SUMMARY,
+)
 from lightning_cudatime.measure.session import Session
 from lightning_cudatime.measure.snapshot import take_snapshot
 from lightning_cudatime.model.schema import RankSnapshot, Summary
 from lightning_cudatime.model.traces import Tracing
 from lightning_cudatime.options import Options
-from lightning_cudatime.reports.table import print_news, print_summary
+from lightning_cudatime.reports.table import as_text, news_as_text
 from lightning_cudatime.running.monitor import BlockingCall
 from lightning_cudatime.running.saver import Saver
+from lightning_cudatime.storage import names
 
 # Gaps between live summaries double from the first up to the interval.
 _FIRST_SECONDS, _INTERVAL_SECONDS = 10.0, 20.0
@@ -118,7 +129,7 @@ class Reporter:
             self._failures.run(SAVING, self._saver.wait_at_the_end, own)
         is_told = own and not _is_one_prediction(own) and ending.prints and self._prints
         if is_told and summary and (summary.stages or summary.hangs):  # The Tuner's have none.
-            self._failures.run(SUMMARY, self._print, summary)
+            self._failures.run(PRINTING, self._print, summary)
         return summary
 
     def hurry(self) -> None:
@@ -135,13 +146,15 @@ class Reporter:
     def catch_up(self) -> None:
         """Reads the finished marks, unless the driver is held, as by a hung collective."""
         recorder = self._session.recorder
+        if not self._driver.wait(0):  # The last question still has no answer.
+            return
         if self._session.is_cuda:
             self._driver.start(wait=recorder.wait_for_driver)
         if self._driver.wait(_MOST_SECONDS_TO_WAIT):
             recorder.read_finished_marks()
 
     def save(self) -> None:
-        if self._saver:
+        if self._saver and self._saver.is_due():
             self.catch_up()
             if own := self._worth_saving():
                 self._saver.save(own)
@@ -161,7 +174,7 @@ class Reporter:
             self.store.start(send=partial(self.exchange.send, own))
         elif (self._prints or (self._saver and self._leads)) and (summary := self.summary(own)):
             if self._saver:
-                self._saver.save(own, summary)
+                self._saver.save(own, summary, whole=self._saver.folder.is_a_disk)
             if self._prints:
                 self._announce(summary)
 
@@ -204,14 +217,24 @@ class Reporter:
             self._told.update(news)
             if self._saver:
                 self._saver.wait_briefly()
-            print_news(summary, news.values(), self._summary_path())
+            text = news_as_text(summary, news.values(), *self._pointer(summary))
+            self._failures.run(PRINTING, streams.write, sys.stdout, text)
 
     def _print(self, summary: Summary) -> None:
         self.before_printing()
-        print_summary(summary, self._summary_path())
+        streams.write(sys.stdout, as_text(summary, *self._pointer(summary)))
 
-    def _summary_path(self) -> str | None:
-        return self._saver.folder.written_summary if self._saver else None
+    def _pointer(self, summary: Summary) -> list[str]:
+        """A line that says where the run's figures are, if they have been saved."""
+        if not (self.folder and self.folder.has_summary):
+            return []
+        # In a dirpath, a later run takes summary.json over. A rank's file always names its own run.
+        name = names.rank_file(summary.id, 0) if self._has_dirpath else names.SUMMARY
+        path = f"{self.folder.dirpath}/{name}"
+        report = f"lightning-cudatime report {shlex.quote(path)}"
+        if summary.status == "interrupted" and summary.world_size > 1:
+            return [f"For all ranks' figures: {report}"]  # Only their files have their last epoch.
+        return [f"All figures: {report} --json" if self._has_dirpath else f"All figures: {path}"]
 
 
 def _is_one_prediction(own: RankSnapshot) -> bool:

@@ -7,7 +7,6 @@ import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar
 
 from lightning_cudatime.distributed.group import Group
@@ -38,13 +37,11 @@ from lightning_cudatime.running.monitor import BlockingCall, Monitor
 from lightning_cudatime.running.orders import Orders
 from lightning_cudatime.running.reporter import Ending, Reporter
 from lightning_cudatime.running.trace_reader import TraceReader
-from lightning_cudatime.signals import SAVES_ON_SIGTERM, sigterm_deferred
 from lightning_cudatime.storage.names import new_run_id
 
 A = TypeVar("A")
 
 _TICKS_BETWEEN_SAVES = 3  # With two seconds for the write, a kill loses five at most.
-_MOST_SECONDS_AFTER_SIGTERM = 5.0
 _STARTING = Domain("starting")
 
 
@@ -58,7 +55,7 @@ class Plan:
     model: object
     log: logging.Logger
     broadcast: Callable[[Any], Any]  # Gives rank 0's value
-    find_directory: Callable[[], str | None] = lambda: None  # If there is no dirpath
+    find_directory: Callable[[], str | None] = lambda: None  # Above the runs, without a dirpath
     steps: Counter[SeriesKey] = field(default_factory=Counter)
 
 
@@ -70,7 +67,7 @@ def start_run(plan: Plan, adapt: Callable[[Run], A], failures: Failures) -> A | 
     directory = failures.run(FINDING_THE_FOLDER, plan.find_directory) if finds_directory else None
     own = failures.run(_STARTING, new_run_id, plan.method), directory
     run_id, directory = failures.run(THE_REST, plan.broadcast, own) or own
-    dirpath = dirpath or (directory and f"{directory}/cudatime/{run_id}")
+    dirpath = dirpath or (directory and f"{directory}/{run_id}")
 
     run = failures.run(_STARTING, Run, plan, run_id, dirpath, failures) if run_id else None
     adapter = failures.run(_STARTING, adapt, run) if run else None
@@ -78,7 +75,7 @@ def start_run(plan: Plan, adapt: Callable[[Run], A], failures: Failures) -> A | 
         adapter = None  # The rank that failed has said why.
     if run and adapter:
         failures.run(TIMING, run.session.start)
-        failures.run(THE_REST, run.start_watching)
+        failures.run(THE_REST, run.monitor.start)
     elif run:
         run.session.close()
     return adapter
@@ -108,7 +105,6 @@ class Run:
 
         self._gauges, self._watch = BlockingCall(failures), BlockingCall(failures, STACKS)
         self.monitor = Monitor(failures)
-        self.monitor.every(1, THE_REST, SAVES_ON_SIGTERM.check)
         self._hang_watch = None
         if (hang_after := plan.options.hang_after) is not None:
             self._hang_watch = HangWatch(session, self.reporter, hang_after)
@@ -120,11 +116,6 @@ class Run:
         self.monitor.every(1, SUMMARY, self.reporter.keep_current)
         self.monitor.every(1, FORECAST, self._renew_forecast)
         self.monitor.every(1, TRACING, self.orders.tick)
-
-    def start_watching(self) -> None:
-        if self._hang_watch:
-            self.failures.run(HANGS, self._hang_watch.start)
-        self.monitor.start()
 
     def finish_epoch(self, stages: Sequence[str], *, reduces: bool) -> Epoch:
         """The figures of those stages since their last end. If one rank `reduces`, all must."""
@@ -150,20 +141,12 @@ class Run:
         if ending.status == "finished":
             self.failures.run(TRACING, self.session.tracer.finish)
             self.failures.run(TRACING, self._trace_reader.wait)
-        with sigterm_deferred():  # A launcher sends it as soon as one rank has died.
-            self.failures.run(THE_REST, self.monitor.stop)
-            if self._hang_watch:
-                has_finished = ending.status == "finished"
-                self.failures.run(THE_REST, self._hang_watch.close, has_finished=has_finished)
-            self.failures.run(THE_REST, self.session.close)
-            return self.reporter.finish(ending)
-
-    def save_before_dying(self) -> None:
-        """On another thread, as this one may have been stopped anywhere, with any lock."""
-        finish = partial(self.reporter.finish, Ending("interrupted", "SIGTERM", prints=True))
-        call = BlockingCall(self.failures)
-        call.start(catch_up=self.reporter.catch_up, finish=finish)
-        call.wait(_MOST_SECONDS_AFTER_SIGTERM)
+        self.failures.run(THE_REST, self.monitor.stop)
+        if self._hang_watch:
+            has_finished = ending.status == "finished"
+            self.failures.run(THE_REST, self._hang_watch.close, has_finished=has_finished)
+        self.failures.run(THE_REST, self.session.close)
+        return self.reporter.finish(ending)
 
     def _add_time_remaining(self, totals: Totals) -> None:
         self._renew_forecast()

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from functools import partial
+from math import inf
 from threading import Lock
 
 from lightning_cudatime.failures import SAVING, warn
 from lightning_cudatime.measure.session import Session
+from lightning_cudatime.model.phases import SECONDS
 from lightning_cudatime.model.schema import RankSnapshot, Summary
 from lightning_cudatime.model.stacks import Samples, Topic
 from lightning_cudatime.running.monitor import BlockingCall, Task
 from lightning_cudatime.storage import names, speedscope
 from lightning_cudatime.storage.journal import Journal
-from lightning_cudatime.storage.run_folder import RunFolder
+from lightning_cudatime.storage.run_folder import RunFolder, seconds_between_uploads
 
 # Enough for a sound disk, so that what comes next finds the summary there.
 _MOST_SECONDS_IN_THE_RUN = 0.1
@@ -30,8 +32,16 @@ class Saver:
         self._lock = Lock()
         self._newest: dict[str, tuple[bool, int]] = {}  # By file
         self._is_quick = True
-        self._gauges = session.gauges
+        self._gauges, self._recorder, self._next_upload = session.gauges, session.recorder, -inf
         self._stacks, self._saved_samples = session.stacks, dict[Topic, Samples]()
+
+    def is_due(self) -> bool:
+        """For the monitor's regular save. Where each is a whole upload, they thin out."""
+        age = self._recorder.age() * SECONDS
+        if not self.folder.is_a_disk and age < self._next_upload:
+            return False
+        self._next_upload = age + seconds_between_uploads(age)
+        return True
 
     def save(
         self, snapshot: RankSnapshot, summary: Summary | None = None, *, whole: bool = True

@@ -10,7 +10,6 @@ from typing import Generic, Protocol, TypeVar
 from lightning_cudatime.failures import THE_REST, TRACING, Failures, warn
 from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.running.run import Run
-from lightning_cudatime.signals import SAVES_ON_SIGTERM
 
 _NO_RUN_TO_TRACE = (
     "profile() is ignored, because no run is under way. To trace a run that is still to start, "
@@ -65,7 +64,7 @@ class Timer:
 
 
 class SelfClosingTimer(Timer, Generic[A]):
-    """No framework tells it of SIGTERM or of the process's exit, so it listens for those itself."""
+    """No framework tells it of the process's exit, so it listens for that itself."""
 
     _adapter: A | None = None
     _error_at_exit: BaseException | None = None  # How a run has ended that nothing has closed
@@ -73,9 +72,9 @@ class SelfClosingTimer(Timer, Generic[A]):
     def _current_run(self) -> Run | None:
         return self._adapter.run if self._adapter else None
 
-    def _listen_for_endings(self, run: Run) -> None:
+    def _open(self, adapter: A) -> None:
+        self._adapter = adapter
         atexit.register(self._close_at_exit)
-        SAVES_ON_SIGTERM.add(run.save_before_dying)
 
     def _close_at_exit(self) -> None:
         """With no collective, since the other ranks may be gone."""
@@ -86,4 +85,3 @@ class SelfClosingTimer(Timer, Generic[A]):
         adapter, self._adapter = self._adapter, None
         if adapter and adapter.run.process == os.getpid():  # A forked child's exit ends no run.
             self._last_summary = adapter.failures.run(THE_REST, adapter.close, error)
-            adapter.failures.run(THE_REST, SAVES_ON_SIGTERM.remove, adapter.run.save_before_dying)

@@ -19,10 +19,10 @@ from lightning_cudatime.model.traces import Trace, Tracing
 from lightning_cudatime.running.monitor import BlockingCall
 from lightning_cudatime.storage import names
 from lightning_cudatime.storage.run_folder import RunFolder
-from lightning_cudatime.words import as_unicode
 
 _MOST_SECONDS_TO_READ, _MOST_SECONDS_TO_WAIT = 600, 60
 _MOST_SAVED_MIB = 128
+_UNREAD = "it could not be read, as a warning has said."
 _NO_DEVICE_EVENTS = (
     "it has no device events. CUPTI may be missing, or held by another profiler such as Nsight "
     "Systems."
@@ -47,7 +47,7 @@ class TraceReader:
         if folder:
             with folder as name:
                 tracing = self._with_answer(tracing, Path(name))
-        if tracing.problem:
+        if tracing.problem and tracing.problem is not _UNREAD:
             warn(f"the trace of rank {rank}: {tracing.problem} Training goes on.")
         if tracer.result and not tracing.trace:
             tracing = replace(tracing, trace=tracer.result.trace, file=tracer.result.file)
@@ -58,8 +58,9 @@ class TraceReader:
             trace = _read(folder)
         except (OSError, subprocess.SubprocessError, ValueError) as error:
             lines = (getattr(error, "stderr", None) or b"").decode(errors="replace").splitlines()
-            cause = as_unicode(lines[-1] if lines else str(error))[:300]
-            return replace(tracing, problem=f"it could not be read ({cause}).")
+            # Only the warning has the message, which may quote the trace.
+            warn(f"the trace could not be read: {lines[-1] if lines else error}")
+            return replace(tracing, problem=_UNREAD)
         has_missed = self._session.identity.device.type != "cpu" and not trace.card
         problem = _NO_DEVICE_EVENTS if has_missed else tracing.problem
         file = None

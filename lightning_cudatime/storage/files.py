@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import tarfile
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +15,17 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_cudatime.errors import BadFileError
+
+
+def refuse_archive(stream: IO[bytes]) -> None:
+    """Raises ValueError for one, which is how a run or a trace is often passed on."""
+    stream.seek(0)
+    if not any(stream.read(1)):  # Zeros would pass for an empty tar.
+        return
+    for kind, is_one in (("zip", zipfile.is_zipfile), ("tar", tarfile.is_tarfile)):
+        stream.seek(0)
+        if is_one(stream):
+            raise ValueError(f"it is a {kind} archive; unpack it, and name what is in it")
 
 
 @dataclass(frozen=True)
@@ -34,11 +47,14 @@ class File:
         return file
 
     def __str__(self) -> str:
-        is_local = isinstance(self.system, LocalFileSystem)
-        return self.path if is_local else str(self.system.unstrip_protocol(self.path))
+        return self.path if self.is_local else str(self.system.unstrip_protocol(self.path))
 
     def __truediv__(self, name: str) -> File:
         return File(self.system, join(self.path, name))
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.system, LocalFileSystem)
 
     @property
     def name(self) -> str:

@@ -8,17 +8,18 @@ from typing import NamedTuple
 
 from lightning_cudatime.errors import BadFileError
 from lightning_cudatime.storage import names
+from lightning_cudatime.storage.run_folder import seconds_between_uploads
 from lightning_cudatime.storage.saved_run import SavedRun, open_run
 from lightning_cudatime.storage.search import NoRunError
 
 _LEAST_SECONDS_BETWEEN, _READING_PART = 1.0, 0.25  # Reading thousands of ranks takes seconds.
-# A launcher starts a job that has failed again within so long. A job that lives saves every 3 s.
+# A launcher starts a job that has failed again within so long. A job that lives saves far sooner.
 _SECONDS_FOR_A_RESTART, _MOST_SILENT_SECONDS = 15.0, 30.0
 
 
 class Look(NamedTuple):
     run: SavedRun | None  # None while there is none yet
-    silence: float  # How long nothing new has been seen
+    silence: float  # How long nothing new has been seen, beyond the gap between its saves
     is_last: bool
 
 
@@ -30,7 +31,7 @@ def follow(location: str, method: str | None) -> Iterator[Look]:
     while True:
         start = monotonic()
         try:
-            latest = open_run(location, method=method)
+            latest = open_run(location, methods=[method] if method else [])
             run = latest if method in (None, names.method_of(latest.summary.id)) else None
             failures = 0
         except (FileNotFoundError, NoRunError):
@@ -41,8 +42,9 @@ def follow(location: str, method: str | None) -> Iterator[Look]:
         now = monotonic()
         if (new := run and _state(run)) != state:
             state, changed_at = new, now
-        is_last = bool(run) and now - changed_at >= _patience(run)
-        yield Look(run, now - changed_at, is_last)
+        silence = max(now - changed_at - _gap(run), 0.0)
+        is_last = bool(run) and silence >= _patience(run)
+        yield Look(run, silence, is_last)
         if is_last:
             return
         sleep(max(_LEAST_SECONDS_BETWEEN, (now - start) / _READING_PART))
@@ -55,6 +57,13 @@ def _state(run: SavedRun) -> object:
         run.summary.run["wall"],
         *(it.snapshot.wall for it in run.ranks),
     )
+
+
+def _gap(run: SavedRun | None) -> float:
+    """A folder that looks like a disk here may be a mounted bucket."""
+    if not run or run.summary.status != "running":
+        return 0.0
+    return seconds_between_uploads(run.summary.run["wall"])
 
 
 def _patience(run: SavedRun | None) -> float:

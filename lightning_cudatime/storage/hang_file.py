@@ -23,7 +23,7 @@ def write_hang_file(folder: RunFolder, run_id: str, rank: int, details: HangFile
 
 
 def with_later_hang(snapshot: RankSnapshot, file: File) -> RankSnapshot:
-    """A rank whose GIL is held saves no snapshot, so only that file knows of its hang."""
+    """A rank that was killed before its next save has its hang only in that file."""
     with file.blamed():
         details = documents.convert(documents.parse(file.open(_MOST_MIB).read()), HangFile)
     known = snapshot.hangs or []

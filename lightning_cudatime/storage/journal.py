@@ -52,7 +52,7 @@ class Journal:
     def save(self, snapshot: RankSnapshot, tracks: Tracks) -> None:
         # No room is left after a failure, so nothing is appended to a torn record.
         room, self._room = self._room, 0
-        appends = room > 0 and self._folder.is_local
+        appends = room > 0 and self._folder.is_a_disk
         if not appends:
             self._saved, self._tracked = {}, {}
         name = names.rank_file(snapshot.id, snapshot.rank)

@@ -7,7 +7,7 @@ from secrets import token_hex
 from typing import Final
 
 SUMMARY: Final = "summary.json"
-REQUEST: Final = "trace-request.json"
+REQUESTS: Final = "trace-requests"  # A subfolder, which is there only while one waits
 
 _STACKS, _TRACE, _HANG = _ENDINGS = ".speedscope.json", ".pt.trace.json.gz", ".hang.json"
 _RANK_FILE = re.compile(r"(?P<id>\d[\w.-]+)\.rank-(?P<rank>\d{1,9})\.jsonl\.gz", re.ASCII)
@@ -40,6 +40,10 @@ def hang_file(run_id: str, rank: int) -> str:
     return f"{run_id}.rank-{rank}{_HANG}"
 
 
+def request_file(request_id: str) -> str:
+    return f"{REQUESTS}/{request_id}.json"
+
+
 def is_trace(name: str) -> bool:
     """By the ending that torch.profiler's own handler gives it."""
     return name.endswith((_TRACE, _TRACE.removesuffix(".gz")))
@@ -63,4 +67,4 @@ def earlier_summaries(names: Iterable[str]) -> list[str]:
 def belongs_to_a_run(name: str) -> bool:
     stem = next((name.removesuffix(it) for it in _ENDINGS if name.endswith(it)), None)
     of_a_rank = _RANK_FILE.fullmatch(f"{stem}.jsonl.gz" if stem else name)
-    return name in (SUMMARY, REQUEST) or bool(_EARLIER_SUMMARY.fullmatch(name) or of_a_rank)
+    return name in (SUMMARY, REQUESTS) or bool(_EARLIER_SUMMARY.fullmatch(name) or of_a_rank)

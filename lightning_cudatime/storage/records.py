@@ -47,7 +47,7 @@ def _grouped(snapshot: RankSnapshot) -> dict[str, Any]:
     own, ungrouped = (
         {it: report.pop(it) for it in names} for names in (OWN_FIELDS, UNGROUPED_FIELDS)
     )
-    own |= {"rank": snapshot.rank, "stages": report.pop("totals"), "is_ahead_of_others": False}
+    own |= {"rank": snapshot.rank, "stages": report.pop("totals")}
     return {"own": own, "report": report | {"age": snapshot.wall}, **ungrouped}
 
 

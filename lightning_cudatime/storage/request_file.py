@@ -1,4 +1,4 @@
-"""The file through which `lightning-cudatime profile` asks a running job for a trace."""
+"""The files through which `lightning-cudatime profile` asks a running job for a trace."""
 
 from __future__ import annotations
 
@@ -17,13 +17,15 @@ _MOST_BYTES = 1 << 16
 
 def leave_request(folder: RunFolder, run_id: str, steps: int, ranks: list[int] | None) -> Request:
     request = Request(token_hex(4), run_id, time(), steps, ranks)
-    folder.replace(names.REQUEST, msgspec.json.encode(request))
+    folder.replace(names.request_file(request.id), msgspec.json.encode(request))
     return request
 
 
 def take_request(folder: RunFolder, run_id: str, world_size: int) -> Request | None:
-    """Removes it, which tells the command that the job has it. Raises ValueError."""
-    if (data := folder.take(names.REQUEST, _MOST_BYTES)) is None:
+    """Removes one, which tells the command that the job has it. Raises ValueError."""
+    files = (name for name in folder.names_in(names.REQUESTS) if name.endswith(".json"))
+    name = next(files, None)
+    if not name or (data := folder.take(f"{names.REQUESTS}/{name}", _MOST_BYTES)) is None:
         return None
     request = documents.convert(documents.parse(data), Request)
     if request.run != run_id:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from lightning_cudatime.errors import BadFileError
@@ -18,6 +19,8 @@ from lightning_cudatime.words import duration, rank_list, rank_ranges
 
 # Shows the progress of a pass over the ranks' files.
 Track = Callable[[Sequence[File]], Iterable[File]]
+
+_REQUESTS_AT_ONCE = 32  # To an object store, where each takes tens of milliseconds
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,15 @@ class SavedRun:
                 yield f"The files of {rank_list(short)} end before the run did."
 
 
-def open_run(location: str, track: Track = iter, method: str | None = None) -> SavedRun:
-    """Raises OSError, or BadFileError."""
-    found = find_run(location, method)
-    ranks = [rank for file in track(found.rank_files) if (rank := RankFile.read(file))]
+def open_run(location: str, track: Track = iter, methods: Collection[str] = ()) -> SavedRun:
+    """The latest of those `methods`, or else the latest of all. Raises OSError, or BadFileError."""
+    found = find_run(location, methods)
+    pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+    try:
+        read = (map if found.place.is_local else pool.map)(RankFile.read, found.rank_files)
+        ranks = [rank for _, rank in zip(track(found.rank_files), read, strict=True) if rank]
+    finally:
+        pool.shutdown(cancel_futures=True)
     return SavedRun(found.place, _summary_of(found, ranks), ranks, found.choices)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -29,8 +29,8 @@ class Found:
     choices: list[str]  # Lines on which run was taken
 
 
-def find_run(location: str, method: str | None = None) -> Found:
-    """In a folder, the latest run of that `method` if there is one, and else the latest of all."""
+def find_run(location: str, methods: Collection[str] = ()) -> Found:
+    """In a folder, the latest run of those `methods` if there is one, or else the latest."""
     path = File.at(location)
     if not path.is_folder():
         return _run_of(path)
@@ -49,12 +49,12 @@ def find_run(location: str, method: str | None = None) -> Found:
         raise skipped[0] if skipped else NoRunError(path, cause)
 
     latest_first = sorted(runs, reverse=True)
-    wanted = (run_id for run_id in latest_first if names.method_of(run_id) == method)
+    wanted = (run_id for run_id in latest_first if names.method_of(run_id) in methods)
     chosen = next(wanted, latest_first[0])
     others = [runs[run_id] for run_id in latest_first if run_id != chosen]
     choices = [f"Skipped {error}" for error in skipped]
     if others or not is_run_folder:
-        which = "latest" if chosen == latest_first[0] else f"latest {method}"
+        which = "latest" if chosen == latest_first[0] else f"latest {names.method_of(chosen)}"
         among = counted(len(runs), "run")
         choices.append(f"This is {chosen}, the {which} of {among}, in {runs[chosen].folder}")
         choices += (f"  Another: {file}" for file in others[:_MOST_OTHERS_NAMED])

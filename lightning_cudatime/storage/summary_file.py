@@ -8,7 +8,7 @@ from lightning_cudatime.errors import BadFileError
 from lightning_cudatime.model.phases import ITERATION
 from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.storage import documents
-from lightning_cudatime.storage.files import File
+from lightning_cudatime.storage.files import File, refuse_archive
 
 MOST_SUMMARY_MIB = 256  # A rank takes about 5 kB.
 _MOST_RANKS_TO_INDENT = 64  # Nobody reads more by eye.
@@ -34,7 +34,10 @@ def as_json(summary: Summary) -> str:
 
 def read_summary(file: File) -> Summary:
     with file.blamed():
-        data = file.open(MOST_SUMMARY_MIB).read()
+        stream = file.open(MOST_SUMMARY_MIB)
+        data = stream.read()
+        if not data.startswith(b"{"):
+            refuse_archive(stream)
     if len(data) > _MOST_BYTES_TO_PARSE_UNSEEN and not is_ours(data):
         raise ForeignFileError(file, "it was not written by lightning-cudatime")
     with file.blamed():

@@ -23,7 +23,7 @@ from lightning_cudatime.model.kineto import (
     Recording,
 )
 from lightning_cudatime.storage import names
-from lightning_cudatime.storage.files import File
+from lightning_cudatime.storage.files import File, refuse_archive
 
 MOST_GIB = 4  # Unpacked. Reading takes up to three times a trace's size in memory.
 
@@ -145,6 +145,7 @@ def _unpacked(stream: IO[bytes], size: int) -> bytes:
     try:
         start = reader.read(_START)
         if start.decode(json.detect_encoding(start), "replace").lstrip()[:1] not in "[{":
+            refuse_archive(stream)
             raise _NotJsonError
         reader.seek(0)
         data = reader.read(_MOST_BYTES_UNCOUNTED if is_packed else 0)

@@ -1,7 +1,9 @@
 """Real GPU work of known length. Without a card it is simulated, to rehearse the tests."""
 
+import os
 import time
 
+import pytest
 import torch
 from torch.utils.data import DataLoader
 
@@ -12,6 +14,14 @@ from simulator import tensors, virtual_time
 HAS_CARD = torch.cuda.is_available()
 DEVICE = "cuda" if HAS_CARD else "cpu"
 ON_DEVICE = {"accelerator": DEVICE, "devices": 1}
+
+ON_A_CARD_OR_REHEARSED = [
+    pytest.mark.skipif(
+        not (HAS_CARD or os.environ.get("CUDATIME_REHEARSAL")), reason="needs an NVIDIA GPU"
+    ),
+    pytest.mark.xdist_group("gpu"),  # Two tests at once would share the card.
+]
+needs_a_card = pytest.mark.skipif(not HAS_CARD, reason="cannot be rehearsed without a card")
 
 spin = planted.spin if HAS_CARD else virtual_time.gpu
 pause = (lambda ms: time.sleep(ms / 1000)) if HAS_CARD else virtual_time.host

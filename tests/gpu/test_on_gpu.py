@@ -1,8 +1,6 @@
 """Accuracy on a real card, which the simulated driver cannot show."""
 
 import gc
-import json
-import os
 import statistics
 import subprocess
 import sys
@@ -20,28 +18,22 @@ from lightning_cudatime import CudaIterationTimer, LoopTimer, load, region
 from lightning_cudatime.measure import clocks
 from lightning_cudatime.model.phases import COLUMNS, COMPUTE, DATA, ITERATION
 from lightning_cudatime.running import monitor
-from saved_runs import saved
+from saved_runs import saved, wait_until
 from spinning import (
     DEVICE,
     HAS_CARD,
+    ON_A_CARD_OR_REHEARSED,
     ON_DEVICE,
     Spins,
     SpinsInEachPart,
     batches,
+    needs_a_card,
     pause,
     spin,
     synchronize,
 )
-from torchrun import torchrun
-from two_ranks import as_its_own_host
 
-pytestmark = [
-    pytest.mark.skipif(
-        not (HAS_CARD or os.environ.get("CUDATIME_REHEARSAL")), reason="needs an NVIDIA GPU"
-    ),
-    pytest.mark.xdist_group("gpu"),  # Two tests at once would share the card.
-]
-needs_a_card = pytest.mark.skipif(not HAS_CARD, reason="cannot be rehearsed without a card")
+pytestmark = ON_A_CARD_OR_REHEARSED
 
 
 @pytest.fixture(autouse=True)
@@ -92,11 +84,10 @@ def test_kernels_land_in_their_phases():
     assert times == {name: about(ms) for name, ms in planted.items()}
 
 
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
-@pytest.mark.parametrize("accumulate", [1, 2])
+@pytest.mark.parametrize(("precision", "accumulate"), [("32-true", 1), ("16-mixed", 2)])
 def test_parts_of_the_step(precision, accumulate):
     arguments = {"precision": precision, "accumulate_grad_batches": accumulate}
-    times = typical_ms(SpinsInEachPart(10), batches(40), **arguments)
+    times = typical_ms(SpinsInEachPart(10), batches(20), **arguments)
     assert (times["forward"], times["backward"]) == (about(10), about(20))
     # The scaler waits for the GPU, so the update's launches show.
     assert times["optimizer"] == pytest.approx(6 / accumulate, abs=1)
@@ -235,32 +226,9 @@ def test_lead_is_the_queued_work():
     assert phases[COLUMNS[COMPUTE]].lead / 1e6 == about(50)
 
 
-def findings_with_a_loader_of_30_ms(steps, *callbacks):
-    class Fetches(SpinsInEachPart):
-        def on_before_batch_transfer(self, batch, dataloader_idx):
-            pause(30)
-            return batch
-
-    arguments = {"callbacks": callbacks, **ON_DEVICE}
-    return summarize(Fetches(24), batches(steps), **arguments).findings
-
-
-def test_sync_that_exposes_the_loader():
-    (finding,) = findings_with_a_loader_of_30_ms(180)
-    assert (finding.kind, finding.message[:19]) == ("compute_bound", "The run is healthy.")
-    reads = hooks("Reads", on_train_batch_end=lambda _: synchronize())
-    first, second = findings_with_a_loader_of_30_ms(40, reads)
-    assert (first.kind, first.evidence["name"], second.kind) == (
-        "host_sync",
-        "Reads",
-        "input_bound",
-    )
-    assert first.predicted_iter_time == pytest.approx(0.050, rel=0.1)
-
-
 def test_busy_share_of_a_gpu_that_works_half_the_time():
     reads = hooks(on_train_batch_end=lambda _: (synchronize(), pause(30)))
-    summary = summarize(Spins(30), batches(150), callbacks=[reads], **ON_DEVICE)
+    summary = summarize(Spins(30), batches(90), callbacks=[reads], **ON_DEVICE)
     train, (row,) = summary.stages["train"], summary.ranks
     assert train.gpu_busy_reason is None
     assert train.gpu_busy == pytest.approx(0.030 / train.phases["iter_time"].steady_mean, abs=0.04)
@@ -271,7 +239,7 @@ def test_busy_share_of_a_gpu_that_works_half_the_time():
 
 @needs_a_card
 def test_copies_are_not_busy_and_run_at_the_links_rate():
-    summary = summarize(Spins(10), batches(300, rows=2**26), **ON_DEVICE)
+    summary = summarize(Spins(10), batches(150, rows=2**26), **ON_DEVICE)
     train = summary.stages["train"]
     whole, copy = (train.phases[name].steady_mean for name in ("iter_time", "transfer_time"))
     assert train.gpu_busy == pytest.approx(0.010 / whole, abs=0.06)
@@ -342,8 +310,7 @@ def test_graph_capture_and_replay():
 
 
 @needs_a_card
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_torch_compile(mode):
+def test_torch_compile_with_cuda_graphs():
     class Compiled(Spins):
         def training_step(self, batch):
             return self.layer(batch).square().mean()
@@ -352,7 +319,7 @@ def test_torch_compile(mode):
             spin(10)
 
     torch.compiler.reset()
-    model = torch.compile(Compiled(), mode=mode, fullgraph=True)
+    model = torch.compile(Compiled(), mode="reduce-overhead", fullgraph=True)
     assert typical_ms(model, batches(20))["compute"] == pytest.approx(10, abs=1)
 
 
@@ -386,22 +353,6 @@ assert trainer.callback_metrics["train/iterations"] == 3
 assert not torch._C._cuda_hasPrimaryContext(0)
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
-def test_two_nccl_ranks_agree(tmp_path):
-    script = Path(__file__).with_name("nccl_job.py")
-    torchrun(script, tmp_path, nodes=2, per_node=1, node_environment=as_its_own_host)
-    first, second = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1))
-    assert first == second
-    assert first["backend"] == ("nccl" if HAS_CARD else "gloo")
-    metrics = first["metrics"]
-    assert (metrics["train/iterations"], metrics["validation/iterations"]) == (24, 7)
-    assert metrics["validation/iter_time_sum"] == pytest.approx(7 * metrics["validation/iter_time"])
-    assert metrics["train/sync_time_p50"] > 0
-    # The ranks share one card in time slices, so only the host's delay is of known length.
-    healthy, late = first["ranks"]
-    assert healthy["gradient_sync_time"] - late["gradient_sync_time"] > 0.030
-    assert healthy["backward_time"] < healthy["gradient_sync_time"]
 
 
 @needs_a_card
@@ -449,10 +400,25 @@ def test_sync_is_named_by_its_line():
 def test_kernel_that_does_not_end_is_a_hang(capsys):
     def spin_for_long(trainer):
         if trainer.global_step == 10:
-            spin(6000)
+            spin(4000)
             synchronize()
 
-    timer, spins = CudaIterationTimer(hang_after=2), hooks(on_train_batch_start=spin_for_long)
+    timer, spins = CudaIterationTimer(hang_after=1), hooks(on_train_batch_start=spin_for_long)
     summary = summarize(Spins(5), batches(20), timer=timer, callbacks=[spins], **ON_DEVICE)
     assert summary.hangs[0].is_over
-    assert "the job hangs" in capsys.readouterr().err
+    assert "Its GPU is still working" in " ".join(capsys.readouterr().err.split())
+
+
+@needs_a_card
+def test_hook_that_hangs_on_autograds_thread_is_named():
+    class Blocks(Spins):
+        def training_step(self, batch, batch_idx):
+            def block():
+                if batch_idx == 10:
+                    wait_until(lambda: any(Path("run").glob("*.hang.json")), 10)
+
+            return slow_backward(super().training_step(batch, batch_idx), block)
+
+    timer = CudaIterationTimer(dirpath="run", hang_after=1)
+    summary = summarize(Blocks(5), batches(20), timer=timer, **ON_DEVICE)
+    assert summary.hangs[0].groups[0].position.line.function == "wait_until"

@@ -1,6 +1,5 @@
 """A trace of a job on a real card. Without one, only the taking of it is rehearsed."""
 
-import os
 from pathlib import Path
 
 import pytest
@@ -9,15 +8,9 @@ from torch.utils.data import DataLoader
 
 from jobs import Model, summarize
 from lightning_cudatime import CudaIterationTimer
-from spinning import DEVICE, HAS_CARD, ON_DEVICE, pause, spin
+from spinning import DEVICE, HAS_CARD, ON_A_CARD_OR_REHEARSED, ON_DEVICE, needs_a_card, pause, spin
 
-pytestmark = [
-    pytest.mark.skipif(
-        not (HAS_CARD or os.environ.get("CUDATIME_REHEARSAL")), reason="needs an NVIDIA GPU"
-    ),
-    pytest.mark.xdist_group("gpu"),
-]
-needs_a_card = pytest.mark.skipif(not HAS_CARD, reason="cannot be rehearsed without a card")
+pytestmark = ON_A_CARD_OR_REHEARSED
 
 
 class Reads(Model):
@@ -35,21 +28,21 @@ class Reads(Model):
 def traced(profile):
     torch.manual_seed(0)
     model, timer = Reads(), CudaIterationTimer(dirpath="run", profile=profile)
-    loader = DataLoader([torch.ones(2, 4, device=DEVICE)] * 100, batch_size=None)
+    loader = DataLoader([torch.ones(2, 4, device=DEVICE)] * 45, batch_size=None)
     return summarize(model, loader, timer=timer, **ON_DEVICE), model.layer.weight.tolist()
 
 
 def test_trace_has_its_steps_and_leaves_the_weights_alone():
-    (summary, weights), (_, untraced) = traced(range(40, 43)), traced(None)
+    (summary, weights), (_, untraced) = traced(range(20, 23)), traced(None)
     trace = summary.ranks[0].tracing.trace
-    assert [step.number for step in trace.steps] == [40, 41, 42]
+    assert [step.number for step in trace.steps] == [20, 21, 22]
     assert (bool(trace.card), weights) == (HAS_CARD, untraced)
     assert list(Path("run").glob("*.pt.trace.json.gz"))
 
 
 @needs_a_card
 def test_sync_is_named_by_its_line_and_the_job_is_as_quick_afterwards():
-    summary, _ = traced(range(40, 43))
+    summary, _ = traced(range(20, 23))
     trace = summary.ranks[0].tracing.trace
     call, lines = trace.blocking_calls[0], Path(__file__).read_text().splitlines()
     assert (call.call, call.phase) == (".item()", "forward_time")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
-from lightning_cudatime.analysis.hangs import MOST_GROUPS, RUNNING, STOPPED, WAITING
+from lightning_cudatime.analysis.hangs import MOST_GROUPS, RUNNING, SILENT, STOPPED, WAITING
 from lightning_cudatime.analysis.places import at
 from lightning_cudatime.analysis.rule import loop_time
 from lightning_cudatime.model.hangs import Group, Hang, Position
@@ -87,17 +87,28 @@ def _ranks(group: Group) -> str:
 
 def _state(group: Group, hang: Hang, for_whom: str = "") -> str:
     is_one, it = group.count == 1, group.position
-    if not it:
-        return "fell silent" if hang.is_over else f"{'has' if is_one else 'have'} fallen silent"
+    if not it or group.state == SILENT:
+        verb = "fell" if hang.is_over else f"{'has' if is_one else 'have'} fallen"
+        return f"{verb} silent{_last_heard(it)}"
     if group.state == RUNNING:
         return "went on" if hang.is_over else f"{'is' if is_one else 'are'} not overdue yet"
     if group.state == STOPPED:
         return f"stopped {whereabouts(it)}"
     verb = "waited" if hang.is_over else "waits" if is_one else "wait"
+    if collective := it.collective:
+        sizes = f", of sizes {collective.sizes}" if collective.sizes else ""
+        return f"{verb} in {collective.name}, the group's collective {collective.number:,}{sizes}"
     caller = f", called from {at(it.line)}" if it.line and it.is_users else ""
     if for_whom and hang.groups[0].state != WAITING:
         return f"{verb}{for_whom} in {it.waits_in}{caller}"
     return f"{verb} {_when(it)} in {it.waits_in}{caller}"
+
+
+def _last_heard(position: Position | None) -> str:
+    if not position:
+        return ""
+    phase = f" in {logged_name(position.phase)}" if position.phase else ""
+    return f", last heard {_when(position)}{phase}"
 
 
 def whereabouts(it: Position) -> str:
@@ -119,8 +130,10 @@ def _when(it: Position) -> str:
 def _advice(hang: Hang) -> Iterator[str]:
     first, it = hang.groups[0], hang.groups[0].position
     peers = [group.position for group in hang.groups[1:] if group.position]
-    if not it:
-        yield "Such a process has died, been stopped or lost its network. Look at its node."
+    if not it or first.state == SILENT:
+        yield "Such a process holds the GIL in native code, or has died or been stopped."
+        node, process = (it.host, it.process) if it else ("its node", "PID")
+        yield f"Its line was not seen. On {node}, `py-spy dump --pid {process}` shows it."
     elif first.state == STOPPED:
         if it.gpu_is_working:
             yield "Its GPU is still working, so a kernel may never end."
@@ -128,6 +141,8 @@ def _advice(hang: Hang) -> Iterator[str]:
         causes = ["a lock", "storage", "the network"] if is_loading else ["a lock", "a queue"]
         yield f"See what it waits for, such as {listed(causes).replace(' and ', ' or ')}."
         yield "If it is only slow, raise hang_after."
+    elif _differ_in_collectives(hang):
+        yield "Every rank must make the same collectives, in the same order and of the same sizes."
     elif not hang.has_culprit:
         yield "No rank stands out, so look at the network, and at the collectives' sizes."
     elif not it.is_users or it.stage is None:
@@ -141,3 +156,11 @@ def _advice(hang: Hang) -> Iterator[str]:
         )
     else:
         yield "Every rank must make the same collectives, so make that call on all or on none."
+
+
+def _differ_in_collectives(hang: Hang) -> bool:
+    """As their GPUs show or, where no rank stands out, their stacks."""
+    waiting = [group.position for group in hang.groups if group.state == WAITING and group.position]
+    if sum(bool(position.collective) for position in waiting) > 1:
+        return True
+    return not hang.has_culprit and len({position.waits_in for position in waiting}) > 1

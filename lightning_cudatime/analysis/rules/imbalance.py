@@ -145,6 +145,8 @@ class Imbalance(Rule):
         )
         cure = _FOR_CROWDED_CORES if is_starved else _CURES.get(cause, _USUAL_CURE)
         text += cure.format(workers=advice.of_loader(job.summary, "num_workers"))
+        if cause == causes.INPUT and not is_starved:
+            text += advice.splitting_first(job.input)
         evidence = {"name": cause.subject, "wait": seconds, "min": times.min, "max": times.max}
         is_pageable = cause == causes.TRANSFER and job.replay.of(causes.PINNING)
         return Explanation(phase, text, evidence, cure=causes.PINNING if is_pageable else None)

@@ -131,8 +131,8 @@ class InputBound(Rule):
             return
         text = (
             f"{'The GPU' if trace.card else 'The loop'} waits {duration(wait)}{traced.per_step} "
-            "for the loader. Give the DataLoader more workers, if there are cores for them, or "
-            "make loading cheaper."
+            "for the loader. Make loading cheaper, or give the DataLoader more workers if there "
+            "are cores for them. An IterableDataset must first split its samples among those."
         )
         blocked = sum(it.seconds - it.idle for it in trace.blocking_calls)
         if traced.matters(hidden := min(blocked, wait)):
@@ -237,8 +237,13 @@ def _prefetching(job: Job, workers: int) -> str:
 
 def _for_workers(job: Job, batch: _Batch, needed: int, cores: float) -> str:
     input = job.input
+    if input.is_iterable:
+        return (
+            f"{_a_batch(job)} takes {duration(batch.seconds)}, so {counted(needed, 'worker')} "
+            f"would keep up, and {_has(cores)}.{advice.splitting_first(input)}"
+        )
     has_setting = any(loader.num_workers is not None for loader in input.loaders)
-    change = "set" if has_setting else "use a DataLoader with"
+    change = "set" if has_setting else "load samples by their index, in a DataLoader with"
     change += f" {advice.of_loader(job.summary, 'num_workers')}={needed}"
     if input.window > _DEFAULT_PREFETCH * needed:
         change += f" and {_prefetching(job, needed)}"

@@ -13,7 +13,7 @@ _HORIZON_SECONDS, _HORIZON_PER_AGE = 12 * 3600, 10
 
 _WHOSE = {
     "resident": "The process's memory",
-    "workers": "The memory of the loader's workers",
+    "workers": "The memory that the loader's workers own",
     "allocated": "The GPU memory in tensors",
 }
 _FOR_THE_STEP = (
@@ -21,6 +21,11 @@ _FOR_THE_STEP = (
     "less, or only after .detach()."
 )
 _FOR_WORKERS = "Look for what the dataset keeps of each sample, as in a cache, and bound it."
+_FOR_COPYING = (
+    "A forked worker copies each page that it writes to, and reading a Python object writes its "
+    "reference count. Keep the dataset's records in NumPy arrays, tensors or Arrow tables, and not "
+    "in lists or dicts."
+)
 
 
 class MemoryGrowth(Rule):
@@ -59,10 +64,16 @@ def _explain(summary: Summary, row: RankRow, growth: Growth, seconds_left: float
     owner = "card's" if growth.memory == "allocated" else owner
     text = (
         f"{_WHOSE[growth.memory]}{where} has grown from {size(growth.before)} to "
-        f"{size(growth.after)} in {duration(growth.seconds)}, at {size(growth.rate)} a second. If "
-        f"that goes on, it reaches the {owner} limit of {size(growth.limit)} in "
+        f"{size(growth.after)} in {duration(growth.seconds)}, at {size(growth.rate)} a second. "
+    )
+    outlook = (
+        f"If that goes on, it reaches the {owner} limit of {size(growth.limit)} in "
         f"{duration(seconds_left)}. "
     )
+    if growth.left_to_copy is not None:
+        text += f"They are copying the dataset, and have up to {size(growth.left_to_copy)} to go. "
+        return text + (outlook if growth.left_to_copy > growth.room else "") + _FOR_COPYING
+    text += outlook
     if growth.memory == "workers":
         return text + _FOR_WORKERS
     return text + _FOR_THE_STEP + advice.growing_lists(row)

@@ -1,6 +1,5 @@
 """torch.compile compiles a function again and again."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -39,13 +38,12 @@ class Recompilation(Rule):
             f"times, and all compiles after a function's first took {duration(seconds)}. "
         )
         if reason:
-            reason = re.sub(r"^\d+/\d+: ", "", reason)
-            text += f'torch gives as the last reason: "{reason}". '
+            text += f"The last reason was {reason}. "
         if compiles.has_given_up:
             text += "It has reached its limit of versions, and runs new cases uncompiled. "
         if not reason:
             text += "TORCH_LOGS=recompiles prints the reasons."
-        elif "size mismatch" in reason or "size()" in reason:
+        elif "size mismatch" in reason or ".size" in reason:
             text += "Compile with dynamic=True, or pad the inputs to a few fixed sizes."
         else:
             text += "Keep that value fixed, make it a tensor, or move it out of the compiled code."

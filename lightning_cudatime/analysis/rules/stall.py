@@ -238,7 +238,8 @@ def _cure(job: Job, stalls: Stalls, place: Place) -> str:
         workers, each = (
             advice.of_loader(job.summary, it) for it in ("num_workers", "prefetch_factor")
         )
-        return f"Prefetch enough batches to outlast a stall: {workers} times {each}."
+        cure = f"Prefetch enough batches to outlast a stall: {workers} times {each}."
+        return cure + advice.splitting_first(job.input)
     if stall.leg in WAITS:
         how = ", with NCCL_DEBUG=INFO" * ("nccl" in (job.summary.backend or ""))
         return f"No rank was late, so look at the network at those steps{how}."

@@ -72,6 +72,11 @@ class StartupBound(Rule):
         elif stage.input.restarts_workers:
             setting = advice.of_loader(summary, "persistent_workers")
             text += f"Set {setting}=True, so that its workers outlive each epoch."
+            if stage.input.is_iterable:
+                text += (
+                    " Do so only if the dataset does not choose its samples by an epoch that you "
+                    "set on it, which such workers never see."
+                )
         else:
             text += (
                 "Each epoch waits for its first batch, in __iter__, the dataloader hook or the "

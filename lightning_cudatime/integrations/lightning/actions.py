@@ -105,7 +105,7 @@ class _StartOrStop(Patch):
         self._tell = Listener.__enter__ if name == "start" else Listener.__exit__
         super().__init__(until, owner, name)
 
-    def call(self, action_name: str) -> None:
+    def __call__(self, action_name: str) -> None:
         self._method(action_name)
         is_heard = not is_dynamo_compiling() and get_ident() == self._thread
         if is_heard and (listener := self._listeners(action_name)):
@@ -129,7 +129,7 @@ class _Profile(Patch):
         self._known: dict[str, Listener | _Unheard] = {}
         super().__init__(until, owner, "profile")
 
-    def call(self, action_name: str) -> Any:
+    def __call__(self, action_name: str) -> Any:
         if (
             is_dynamo_compiling()
             or get_ident() != self._thread

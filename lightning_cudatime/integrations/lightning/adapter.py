@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import multiprocessing
 from collections import Counter
-from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -22,7 +21,6 @@ from lightning_cudatime.options import Options
 from lightning_cudatime.private_names import IF_PRESENT
 from lightning_cudatime.running.reporter import Ending
 from lightning_cudatime.running.run import Plan, Run, start_run
-from lightning_cudatime.signals import sigterm_deferred
 
 if TYPE_CHECKING:
     from pytorch_lightning import Callback, Trainer
@@ -45,7 +43,7 @@ class TrainerAdapter:
         group = Group(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
         log = logging.getLogger(package_of(trainer).__name__)
         directory, broadcast = (
-            partial(of_trainer.logger_directory, trainer),
+            partial(of_trainer.directory_for_runs, trainer),
             trainer.strategy.broadcast,
         )
         plan = Plan(
@@ -117,11 +115,9 @@ class TrainerAdapter:
             self.run.finish_epoch([], reduces=self.run.group.has_peers)
 
     def close(self, error: BaseException | None) -> Summary | None:
-        # Lightning's handler of SIGTERM raises if another rank has died.
-        with sigterm_deferred() if error else nullcontext():
-            self.failures.run(TIMING, self._write_rows)
-            self.failures.run(TIMING, self._note_step_settings)
-            return self.run.close(Ending.of(error))
+        self.failures.run(TIMING, self._write_rows)
+        self.failures.run(TIMING, self._note_step_settings)
+        return self.run.close(Ending.of(error))
 
     def _attach_timing(self) -> None:
         self._session.validation_schedule = of_trainer.validation_schedule(self._trainer)

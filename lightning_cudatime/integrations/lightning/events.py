@@ -168,7 +168,7 @@ class TrainerEvents:
         if not trainer.lightning_module.automatic_optimization:
             # A compiled step holds these calls, and can swallow the profiler's. Both end in a graph
             # break, so their patches do run.
-            torch_internals.keep_uncompiled(CallPatch.call)
+            torch_internals.keep_uncompiled(CallPatch.__call__)
             plugin, listen = trainer.precision_plugin, self._session.listener
             CallPatch(
                 until, plugin, "backward", listen(marker.start_backward, marker.expect_update)

@@ -59,7 +59,7 @@ class LoggerWriter(Patch):
             self._next_save = monotonic() + _SECONDS_BETWEEN_SAVES
             self._owner.save()
 
-    def call(self, *args: Any, **named: Any) -> Any:
+    def __call__(self, *args: Any, **named: Any) -> Any:
         """Lightning puts an epoch's figures into the user's row. If that fails, it goes without."""
         if is_dynamo_compiling() or get_ident() != self._thread:
             return self._method(*args, **named)
@@ -95,7 +95,7 @@ class _Save(Patch):
         self._writer = writer
         super().__init__(until, logger, "save")
 
-    def call(self, *args: Any, **named: Any) -> Any:
+    def __call__(self, *args: Any, **named: Any) -> Any:
         if is_dynamo_compiling() or get_ident() != self._thread or not self._writer.saves_for_timer:
             return self._method(*args, **named)
         self._writer.saves_for_timer = False

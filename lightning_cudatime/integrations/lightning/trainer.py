@@ -120,14 +120,15 @@ def stop_progress_bar(trainer: Trainer) -> None:
         bar.progress.stop()
 
 
-def logger_directory(trainer: Trainer) -> str | None:
+def directory_for_runs(trainer: Trainer) -> str | None:
     """Not `trainer.log_dir`, which is a broadcast and names a directory even with no logger."""
     logger = next((it for it in trainer.loggers if it.log_dir or it.save_dir), None)
     if logger is None:
         return None
     # Where ModelCheckpoint saves. MLflow takes any other folder in `save_dir` for an experiment.
     version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-    return logger.log_dir or f"{logger.save_dir}/{logger.name}/{version}"
+    directory = logger.log_dir or f"{logger.save_dir}/{logger.name}/{version}"
+    return f"{directory}/cudatime"
 
 
 def peak_flops(trainer: Trainer) -> int | None:

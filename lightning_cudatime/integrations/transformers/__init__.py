@@ -1,6 +1,9 @@
 """The timer for Hugging Face's Trainer."""
 
 from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from lightning_cudatime.imports import import_quietly
 
 if not (find_spec("transformers") and find_spec("accelerate")):
     raise ImportError(
@@ -8,6 +11,9 @@ if not (find_spec("transformers") and find_spec("accelerate")):
         "pip install 'lightning-cudatime[transformers]'"
     )
 
-from lightning_cudatime.integrations.transformers.callback import CudaIterationCallback
+if TYPE_CHECKING:
+    from lightning_cudatime.integrations.transformers.callback import CudaIterationCallback
+else:
+    CudaIterationCallback = import_quietly(f"{__name__}.callback").CudaIterationCallback
 
 __all__ = ["CudaIterationCallback"]

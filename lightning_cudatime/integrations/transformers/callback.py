@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from transformers import Trainer, TrainerCallback
 
-from lightning_cudatime.failures import THE_REST, TIMING, Failures
+from lightning_cudatime.failures import LOGGING, THE_REST, TIMING, Failures
 from lightning_cudatime.integrations.transformers.adapter import TrainerAdapter
 from lightning_cudatime.options import Options
 from lightning_cudatime.running.timers import SelfClosingTimer
@@ -19,7 +19,7 @@ class CudaIterationCallback(SelfClosingTimer[TrainerAdapter], TrainerCallback):
     """Times ``Trainer.train``. An iteration is one of its steps, with all of that step's batches.
 
     The arguments are those of `CudaIterationTimer`. By default the run folder is under
-    ``output_dir``.
+    ``output_dir/_cudatime``, which ``push_to_hub`` leaves out.
 
     Example::
 
@@ -52,9 +52,9 @@ class CudaIterationCallback(SelfClosingTimer[TrainerAdapter], TrainerCallback):
     def on_train_begin(self, args: Any, *_: Any, **__: Any) -> None:
         self._close(RuntimeError("the Trainer has started again"))
         failures = Failures(args.process_index)
-        self._adapter = adapter = failures.run(THE_REST, self._start, failures)
-        if adapter:
-            failures.run(THE_REST, self._listen_for_endings, adapter.run)
+        if adapter := failures.run(THE_REST, self._start, failures):
+            self._open(adapter)
+            failures.run(TIMING, adapter.hear_callbacks_after, self)
 
     def on_epoch_begin(self, *_: Any, **__: Any) -> None:
         self._tell(TrainerAdapter.start_epoch)
@@ -71,6 +71,10 @@ class CudaIterationCallback(SelfClosingTimer[TrainerAdapter], TrainerCallback):
     def on_prediction_step(self, *_: Any, **__: Any) -> None:
         self._tell(TrainerAdapter.finish_evaluation_batch)
 
+    def on_log(self, *_: Any, **__: Any) -> None:
+        if adapter := self._adapter:
+            adapter.failures.run(LOGGING, adapter.publisher.join_new_entry)
+
     def on_evaluate(self, *_: Any, **__: Any) -> None:
         self._finish_epoch("validation")
 
@@ -81,8 +85,9 @@ class CudaIterationCallback(SelfClosingTimer[TrainerAdapter], TrainerCallback):
         self._close(None)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has no run under way."""
-        return {"_options": self._options, "_last_summary": self._last_summary}
+        """A copy has no run under way, and no summary."""
+        left_out = "_adapter", "_last_summary"
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def _start(self, failures: Failures) -> TrainerAdapter | None:
         return TrainerAdapter.start(_calling_trainer(), self._options, failures, self._close)

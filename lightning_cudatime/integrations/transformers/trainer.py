@@ -1,14 +1,13 @@
-"""What the timer reads from Hugging Face's Trainer, and how it logs through that."""
+"""What the timer reads from Hugging Face's Trainer."""
 
 from __future__ import annotations
 
-from copy import copy
 from math import ceil
 from typing import Any, Final
 
 from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, TrainerCallback
+from transformers.trainer_utils import has_length
 
-from lightning_cudatime.failures import Domain, Failures
 from lightning_cudatime.measure.forecast import ToDo
 
 CHECKPOINT: Final = ("checkpoint", "the Trainer")
@@ -28,28 +27,15 @@ def is_worth_timing(callback: TrainerCallback, hook: str) -> bool:
     return not (is_own or is_inherited or type(callback) is DefaultFlowCallback)
 
 
-def log(trainer: Any, values: dict[str, float], step: int, failures: Failures) -> None:
-    """Not by `trainer.log`, which prints, takes the loss's turn, and knows only this step."""
-    _add_to_history(trainer.state, values, step)
-    state, handler = copy(trainer.state), trainer.callback_handler
-    state.global_step = step
-    for callback in (it for it in handler.callbacks if kind_of(it) != "progress_bar"):
-        its_own = copy(handler)  # Which gives the hook all its usual arguments
-        its_own.callbacks = [callback]
-        domain = Domain(f"logging to {type(callback).__name__}", owner=id(callback))
-        failures.run(domain, its_own.on_log, trainer.args, state, copy(trainer.control), {**values})
+def name_of_metrics(trainer: Any) -> str:
+    """Of what follows an evaluation's last batch. sentence-transformers has an `evaluator`."""
+    if (evaluator := getattr(trainer, "evaluator", None)) is not None:
+        return type(evaluator).__name__
+    return "compute_metrics" if trainer.compute_metrics else "gathering the results"
 
 
-def _add_to_history(state: Any, values: dict[str, float], step: int) -> None:
-    """Never into an evaluation's entry, of whose keys a model card makes its columns."""
-    history = state.log_history
-    place = len(history)
-    while place and history[place - 1].get("step", step) >= step:
-        place -= 1
-        if history[place].get("step") == step and "loss" in history[place]:
-            history[place].update(values)
-            return
-    history.insert(place, {**values, "epoch": state.epoch, "step": step})
+def is_empty(loader: Any) -> bool:
+    return has_length(loader) and not len(loader)
 
 
 def validation_schedule(trainer: Any) -> dict[str, int | float | str | None]:

@@ -1,0 +1,110 @@
+"""Infers how many samples a batch has. The loader's `batch_size` is the witness."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sized
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+# A batch of more is too slow to search in each iteration, or holds itself.
+_MOST_PARTS = 256
+# A longer list of things that are alike may hold one for each sample, not one for each field.
+_MOST_FIELDS = 4
+_SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
+
+Count = Callable[[Any], int | None]
+
+
+def first_batch_size(loader: Any) -> int | None:
+    """By its settings. Accelerate's loaders have it only in their batch sampler."""
+    owners = loader, getattr(loader, "batch_sampler", None)
+    sizes = (getattr(owner, "batch_size", None) for owner in owners)
+    if not (size := next((size for size in sizes if isinstance(size, int)), None)):
+        return None
+    sampler, dataset = getattr(loader, "sampler", None), getattr(loader, "dataset", None)
+    # Another sampler's length may take long to find.
+    is_torchs = type(sampler).__module__.startswith("torch.") and isinstance(sampler, Sized)
+    if is_torchs and isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset):
+        return min(size, len(sampler))  # type: ignore[arg-type]
+    return size
+
+
+class SampleCounter:
+    """Of one loader. Its first batch shows which way of counting agrees with the witness."""
+
+    def __init__(self, witnesses: Collection[int | None]) -> None:
+        """The sizes of the stage's loaders, of which it may yet get more. None is unknown."""
+        self._witnesses = witnesses
+        self._count: Count | None = None
+        self._has_witness = False
+
+    def __call__(self, batch: Any) -> int | None:
+        if batch is None:
+            return 0
+        self._count = self._count or self._choose(batch)
+        count = self._count(batch) if self._count else None
+        if count and self._has_witness and count > max(filter(None, self._witnesses)):
+            return None
+        return count
+
+    def _choose(self, batch: Any) -> Count | None:
+        for way in (_first_dimension, _second_dimension, _list_length):
+            if (count := way(batch)) and count in self._witnesses:
+                self._has_witness = True
+                return way
+        if self._witnesses and None not in self._witnesses:
+            return None
+        may_be_samples = isinstance(batch, list) and len(batch) > 1 and _list_length(batch)
+        return None if may_be_samples else _first_dimension
+
+
+def _first_dimension(batch: Any) -> int | None:
+    sizes = {shape[0] for shape in _shapes(batch)}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def _second_dimension(batch: Any) -> int | None:
+    """With the sequence first. Labels and lengths have only the one dimension."""
+    sizes = {shape[:2][-1] for shape in _shapes(batch)}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def _list_length(batch: Any) -> int | None:
+    return len(batch) if isinstance(batch, list) and _are_alike(batch) else None
+
+
+def _are_alike(items: Collection[Any]) -> bool:
+    traits = (
+        (type(item), getattr(item, "ndim", None), getattr(item, "dtype", None)) for item in items
+    )
+    return len(set(traits)) == 1
+
+
+def _shapes(batch: Any) -> list[tuple[int, ...]]:
+    """Of its tensors and arrays that have a dimension. None are given if one cannot be known."""
+    shapes: list[tuple[int, ...]] = []
+    parts = [batch]
+    for part in parts:  # It grows as containers are opened.
+        if isinstance(part, Tensor):
+            if part.is_nested:
+                return []
+            shapes.append(part.shape)
+        elif isinstance(part, (list, tuple)):
+            if len(part) > _MOST_FIELDS:
+                if _SCALARS.issuperset(map(type, part)):
+                    continue
+                if _are_alike(part):
+                    return []
+            parts += part
+        elif isinstance(part, (dict, Mapping)):  # The test for a dict is much the faster.
+            parts += part.values()
+        elif hasattr(type(part), "__array_interface__"):
+            shapes.append(getattr(part, "shape", ()))
+        elif is_dataclass(part):
+            parts += (getattr(part, field.name) for field in fields(part))
+        if len(parts) > _MOST_PARTS:
+            return []
+    return [shape for shape in shapes if shape]

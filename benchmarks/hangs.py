@@ -169,6 +169,8 @@ class Job(pl.LightningModule):
         return None
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self.trainer.is_last_batch and self.has("fewer batches"):
+            note_the_time()
         if batch_idx != STEP:
             return
         if self.has("a deadlock in a callback", "a deadlock on rank 0") or "all ranks" in self.case:
@@ -199,8 +201,6 @@ class Job(pl.LightningModule):
             time.sleep(self.hang_after / 2)
 
     def on_train_epoch_end(self) -> None:
-        if self.has("fewer batches"):
-            note_the_time()
         if self.has("between epochs"):
             deadlock()
 

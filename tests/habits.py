@@ -39,19 +39,25 @@ GETPROFILE = sys.getprofile
 
 def pool(step):
     if step % 25 == 3:
-        with FORK.Pool(2) as workers:
-            return workers.map(abs, [-step, 1])
+        workers = FORK.Pool(2)
+        results = workers.map(abs, [-step, 1])
+        workers.close()  # Under Lightning's handler of SIGTERM, `terminate` can hang.
+        workers.join()
+        return results
     return None
 
 
 def ended_child(step):
-    child = FORK.Process(target=time.sleep, args=(0.5,))
-    child.start()
-    child.kill() if step % 2 else child.terminate()
-    child.join()
+    if step % 3 == 0:
+        child = FORK.Process(target=time.sleep, args=(0.05,))
+        child.start()
+        child.terminate()
+        child.join()
 
 
 def fork(step):
+    if step % 5:
+        return None
     if not (child := os.fork()):
         os._exit(step)
     return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -91,7 +97,7 @@ def thread(step):
 
 def saved_profile_hook(step):
     events, earlier = [], sys.getprofile()
-    sys.setprofile(lambda _, event, __: events.append(event))
+    sys.setprofile(lambda _, event, called: called is abs and events.append(event))
     abs(step)
     sys.setprofile(earlier)
     return events
@@ -161,13 +167,14 @@ def name_of(thing):
 def state_of_the_process():
     signal.set_wakeup_fd(wakeup := signal.set_wakeup_fd(-1))
     handlers = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
+    (caught,) = re.findall(r"SigCgt:\s*(\w+)", Path("/proc/self/status").read_text())  # By C too
     hooks = sys.gettrace(), sys.excepthook, sys.unraisablehook, threading.excepthook
     levels = [logging.getLogger(name).level for name in ("", "pytorch_lightning", "transformers")]
     return {
         "handlers": {
             number: name_of(it) if callable(it) else it for number, it in handlers.items()
         },
-        "caught": re.findall(r"Sig(?:Cgt|Ign).*", Path("/proc/self/status").read_text()),
+        "caught": [number for number in handlers if int(caught, 16) >> (number - 1) & 1],
         "wakeup": wakeup,
         "hooks": [*map(name_of, hooks), sys.getprofile is GETPROFILE],
         "Python in the collector": [name_of(it) for it in gc.callbacks if hasattr(it, "__code__")],

@@ -56,8 +56,8 @@ def test_one_case_from_start_to_end():
 def test_gpu_harness_goes_on_after_a_failure_and_a_hang_and_keeps_its_deadline():
     hangs = "import subprocess, sys; print('before', flush=True); subprocess.run(['sleep', '600'])"
     parts = [
-        on_gpu.Part("fails", 60, ["-c", "raise SystemExit(3)"]),
         on_gpu.Part("hangs", 2, ["-c", hangs]),
+        on_gpu.Part("fails", 60, ["-c", "raise SystemExit(3)"]),
         on_gpu.Part("works", 60, ["-c", "print('a figure')"]),
     ]
     written = []

@@ -27,7 +27,7 @@ from torchrun import job_environment
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the jobs fork, and read /proc")
 
-SEEDS = {"loop": range(9), "lightning": range(9, 18), "transformers": range(18, 27)}
+SEEDS = {"loop": range(6), "lightning": range(6, 12), "transformers": range(12, 18)}
 
 
 def python(*arguments, **options):

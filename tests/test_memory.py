@@ -145,6 +145,7 @@ def swinging(world, kept):
             world.allocate(kept - 10_000 * MB)
             return self.work(0)
 
+    world.allocate(100 * MB)  # The weights
     return summarize(Swings(), Loader(400))
 
 
@@ -152,7 +153,7 @@ def swinging(world, kept):
 def test_allocator_is_read_at_one_place_of_the_iteration(cuda, kept):
     summary = swinging(cuda, kept)
     memory_of_rank = summary.ranks[0].memory
-    assert memory_of_rank.peak_allocated == 10_000 * MB + 399 * kept
+    assert memory_of_rank.peak_allocated == 10_100 * MB + 399 * kept
     rates = [growth.rate for growth in memory_of_rank.growths]
     assert rates == ([pytest.approx(kept / 0.0998, rel=0.01)] if kept else [])
 

@@ -209,7 +209,9 @@ def test_mounted_bucket_that_cannot_overwrite_either_asks_for_its_url(cpu, monke
         saved("run", Model(1000))
 
 
-def test_url(cpu, real_monitor):
+def test_url(cpu, real_monitor, monkeypatch):
+    monkeypatch.setattr(saver, "seconds_between_uploads", lambda _: 0)  # Its clock stands still.
+
     class Remote(MemoryLogger):
         save_dir = "memory://saving/logs[1]"
 

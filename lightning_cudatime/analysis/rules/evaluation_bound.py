@@ -25,7 +25,7 @@ class EvaluationBound(Rule):
 
         costs = (cost for cost in summary.outside_iterations if cost.kind == METRICS)
         metrics = max(costs, key=lambda cost: cost.sum, default=None)
-        times = metrics.calls if metrics else stage.loader_start.times if stage else 0
+        times = stage.loader_start.times if stage else metrics.calls if metrics else 0
         text = (
             f"Validation ran {how_often(times)} and took {duration(seconds)}, {share:.0%} of the "
             f"run, against {duration(summary.run['train'])} of training."

@@ -147,7 +147,7 @@ class TrainerAdapter:
         StartPatch(until, trainer.callback_handler, "call_event", start_event)
         if trainer.compute_metrics and trainer.args.batch_eval_metrics:  # Before the next fetch
             start = partial(marker.relabel, phases.AFTER_STEP)
-            stop, callee = partial(marker.prepare, phases.DATA), ("callback", "compute_metrics")
+            stop, callee = partial(marker.prepare, phases.DATA), (METRICS, "compute_metrics")
             CallPatch(until, trainer, "compute_metrics", listen(start, stop, callee))
         if deepspeed := getattr(accelerator, "deepspeed_engine_wrapped", None):
             CallPatch(until, deepspeed.engine, "step", block(phases.OPTIMIZER))  # Inside backward

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from lightning_cudatime.imports import import_quietly
 
 __all__ = ["CudaIterationTimer", "Finding", "LoopTimer", "Summary", "load", "region"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if find_spec(f"{__name__}._core") is None and Path(__file__).parent.with_name("csrc").exists():
     raise ImportError(

@@ -57,8 +57,8 @@ class CudaIterationTimer(Timer, Callback):
             its own inside the logger's directory, and with no logger nothing is written.
         print_summary: Print a table and the findings when the run ends, and a costly finding as
             soon as it is sure.
-        batch_size_fn: Gives the number of samples in a batch. By default that is the first
-            dimension of its tensors, where they agree.
+        batch_size_fn: Gives the number of samples in a batch. By default that is inferred from
+            the shapes of its tensors.
         length_fn: Gives the number of tokens in a whole batch.
         profile: Takes a kernel trace of these training steps, as in ``range(100, 103)``. With
             ``"auto"`` it takes one, once, if that would settle a finding.

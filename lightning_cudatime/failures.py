@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import signal
 import sys
 import warnings
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from traceback import walk_tb
+from types import FrameType
 from typing import Final, NamedTuple, ParamSpec, TypeVar
 
 from lightning_cudatime.streams import has_room
@@ -55,6 +58,8 @@ def warn(message: str) -> None:
         warnings.warn(text, RuntimeWarning, stacklevel=2)
     except RuntimeWarning:  # Under `-W error`, too, the run outlives its timer.
         logging.getLogger(__name__).warning(text)
+    except (OSError, ValueError):  # The stream that it is shown on has been closed.
+        pass
 
 
 class Failures:
@@ -115,7 +120,16 @@ class Failures:
 def _came_from_a_handler(error: BaseException) -> bool:
     """Python runs a signal's handler inside whatever the main thread is doing."""
     codes = {_code_of(signal.getsignal(number)) for number in signal.valid_signals()}
-    return any(frame.f_code in codes for frame, _ in walk_tb(error.__traceback__))
+    frames = pairwise(frame for frame, _ in walk_tb(error.__traceback__))
+    return any(frame.f_code in codes or _was_given(caller, frame) for caller, frame in frames)
+
+
+def _was_given(caller: FrameType, frame: FrameType) -> bool:
+    """A handler that has replaced itself is known by its arguments: a number, and its caller."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    more = values.get(rest or "")
+    arguments = [*map(values.get, names), *(more if isinstance(more, tuple) else ())]
+    return any(isinstance(number, int) and it is caller for number, it in pairwise(arguments))
 
 
 def _code_of(handler: object) -> object:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import select
 import sys
-from io import UnsupportedOperation
 from typing import TextIO
 
 _MOST_MILLISECONDS_TO_WAIT = 2000
@@ -35,10 +34,8 @@ def has_room(stream: TextIO | None) -> bool:
     try:
         poll = select.poll()
         poll.register(stream, select.POLLOUT)  # type: ignore[arg-type]
-    except (AttributeError, TypeError, UnsupportedOperation):  # It is no file, or this is Windows.
-        return True
-    except ValueError:  # It has been closed.
-        return False
+    except Exception:  # noqa: BLE001 (It is closed or no file, or this is Windows.)
+        return getattr(stream, "closed", False) is not True
     events = [event for _, event in poll.poll(_MOST_MILLISECONDS_TO_WAIT)]
     return bool(events) and not events[0] & (select.POLLERR | select.POLLHUP)
 

@@ -27,6 +27,7 @@ class Stream:
 
     def __init__(self, batches, fetch_ms=0, start_ms=0):
         self.batches = [torch.ones(2, 4)] * batches if isinstance(batches, int) else batches
+        self.batch_size = None if isinstance(batches, list) else 2
         self.fetch_ms = fetch_ms
         self.start_ms = start_ms
 

@@ -241,7 +241,7 @@ def fuzzed(original):
             if status == 2:
                 assert (len(err.splitlines()), str(run) in err) == (1, True)
             else:
-                assert status == 0 or (status, arguments[0]) == (1, "compare")
+                assert status == 0 or (status in (1, 3) and arguments[0] == "compare")
 
 
 VALUES = (

@@ -113,6 +113,24 @@ def test_batches_that_cannot_be_counted_are_judged_only_at_one_size(cpu, size, s
     assert command("compare", "before", "after", "--fail-above", "10%").status == status
 
 
+def test_sizes_that_are_not_known_are_said_to_be_assumed(cpu):
+    saved("run", Model(10), [["text"] * 8] * 20)
+    assert "This takes the batches to be of one size" in command("compare", "run", "run").words
+
+
+def test_earlier_releases_count_of_a_sequences_length_is_not_trusted(cpu):
+    loader = DataLoader(torch.ones(160, 35), 8)
+    summarize(
+        Model(10), loader, timer=CudaIterationTimer(dirpath="old", batch_size_fn=lambda _: 35)
+    )
+    saved("new", Model(10), loader)
+    assert command("compare", "old", "new", "--fail-above", "10%").status == 1
+    (file := Path("old", "summary.json")).write_text(
+        json.dumps(json.loads(file.read_text()) | {"version": "0.1.0"})
+    )
+    assert command("compare", file, "new", "--fail-above", "10%").status == 0
+
+
 def test_each_phase_has_its_change_and_its_noise(cpu):
     saved("before", Model(10), Loader(20, fetch_ms=4))
     slow = hooks(on_train_batch_end=lambda t: gpu(2 + t.global_step % 2))

@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import inspect
+import io
 import json
 import os
 import pickle
@@ -12,6 +14,7 @@ import threading
 import time
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 import torch
@@ -32,7 +35,8 @@ SEEDS = {"loop": range(6), "lightning": range(6, 12), "transformers": range(12, 
 
 def python(*arguments, **options):
     environment = job_environment() | {"PYTHONUNBUFFERED": ""}
-    return subprocess.run([sys.executable, *map(str, arguments)], env=environment, **options)
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=environment, timeout=600, **options)
 
 
 @pytest.mark.slow
@@ -87,6 +91,20 @@ def test_import_changes_no_random_state_and_no_log_setting(namespace, comes_firs
     assert (job.returncode, job.stderr) == (0, "")
 
 
+PEAKS = """
+import logging, lightning, torch
+from lightning_cudatime import LoopTimer
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+LoopTimer(torch.nn.Linear(1, 1), peak_flops=torch.float32, print_summary=False).close()
+lightning.Trainer(logger=False)
+"""
+
+
+def test_looking_up_a_peak_leaves_lightning_silent():
+    job = python("-c", PEAKS, capture_output=True, text=True)
+    assert (job.returncode, job.stderr) == (0, "")
+
+
 PRINTS = """
 import os, sys, torch
 from lightning_cudatime import LoopTimer
@@ -115,10 +133,19 @@ for stream in (closed, full_disk, full_pipe):
 
 
 def test_closed_or_full_stdout_harms_nothing():
-    job = python("-c", PRINTS, stderr=subprocess.PIPE, text=True, timeout=200)
+    job = python("-c", PRINTS, stderr=subprocess.PIPE, text=True)
     assert job.returncode == 0
     assert job.stderr.count("lightning-cudatime: printing failed") == 2
     assert {load(run).status for run in ("closed", "full_disk", "full_pipe")} == {"finished"}
+
+
+@pytest.mark.parametrize("fileno", [lambda _: -1, lambda _: os.fstat(-1)])
+def test_stream_that_is_no_file_gets_the_table(monkeypatch, fileno):
+    stream = type("Tee", (io.StringIO,), {"fileno": fileno})()
+    monkeypatch.setattr(sys, "stdout", stream)
+    with LoopTimer(torch.nn.Linear(1, 1)) as timer:
+        list(timer.wrap(range(5)))
+    assert "train, 5 iterations" in stream.getvalue()
 
 
 def test_no_python_runs_in_the_collectors_callback():
@@ -179,7 +206,12 @@ def give_up(*_):
     raise TimeoutError
 
 
-@pytest.mark.parametrize("handler", [give_up, partial(give_up, "a label")])
+def give_up_once(number, _):
+    signal.signal(number, signal.SIG_IGN)
+    raise TimeoutError
+
+
+@pytest.mark.parametrize("handler", [give_up, partial(give_up, "a label"), give_up_once])
 def test_alarm_that_strikes_in_the_timers_code_reaches_the_job(cpu, handler):
     earlier = signal.signal(signal.SIGUSR1, handler)
     timer = CudaIterationTimer(length_fn=lambda _: signal.raise_signal(signal.SIGUSR1))
@@ -188,6 +220,42 @@ def test_alarm_that_strikes_in_the_timers_code_reaches_the_job(cpu, handler):
             summarize(Model(), Loader(3), timer=timer)
     finally:
         signal.signal(signal.SIGUSR1, earlier)
+
+
+def test_alarm_that_strikes_in_a_sample_skips_no_call_of_the_jobs():
+    def work_under_the_lock():
+        with lock:
+            sampler.start(60)
+            is_in_the_loop.append(True)
+            for _ in range(10**6):  # It makes no call, so the sample falls on the lock's release.
+                pass
+        time.sleep(0)
+
+    def labels():
+        if is_in_the_loop:
+            signal.raise_signal(signal.SIGUSR1)
+        return None, None, None
+
+    lock, sampler, is_in_the_loop = threading.Lock(), Sampler(Failures(0), labels), []
+    earlier = signal.signal(signal.SIGUSR1, give_up)
+    try:
+        with pytest.raises(TimeoutError):
+            work_under_the_lock()
+    finally:
+        sampler.stop()
+        signal.signal(signal.SIGUSR1, earlier)
+    assert not lock.locked()
+
+
+def test_patched_method_still_tells_of_itself(cpu):
+    def look(trainer):
+        method = trainer.strategy.batch_to_device
+        seen.add((method.__name__, *inspect.signature(method).parameters))
+
+    seen = set()
+    for timers in ([], [CudaIterationTimer()]):
+        make_trainer(*timers, hooks(on_train_batch_end=look)).fit(Model(), range(2))
+    assert seen == {("batch_to_device", "batch", "device", "dataloader_idx")}
 
 
 def test_alarm_is_not_taken_for_a_missing_file(monkeypatch):
@@ -238,7 +306,7 @@ with LoopTimer(torch.nn.Linear(1, 1)) as timer:
 
 
 def test_killed_job_with_workers_leaves_nothing_of_the_timers(monkeypatch):
-    (temporary := Path("temporary").resolve()).mkdir()
-    monkeypatch.setenv("TMPDIR", os.fspath(temporary))
-    assert python("-c", KILLED, start_new_session=True).returncode == -signal.SIGKILL
-    assert [path for path in temporary.iterdir() if "cudatime" in path.name] == []
+    with TemporaryDirectory() as temporary:  # A test's own folder is too deep for torch's sockets.
+        monkeypatch.setenv("TMPDIR", temporary)
+        assert python("-c", KILLED, start_new_session=True).returncode == -signal.SIGKILL
+        assert [path for path in Path(temporary).iterdir() if "cudatime" in path.name] == []

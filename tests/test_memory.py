@@ -185,6 +185,17 @@ def test_growth_of_workers_names_its_kind(cpu, monkeypatch, is_copied, says):
     assert ("reaches the machine's limit" in finding.message) != is_copied
 
 
+@pytest.mark.parametrize("is_copied", [True, False])
+def test_workers_that_start_anew_each_epoch_are_named_only_for_copying(cpu, monkeypatch, is_copied):
+    def sizes(_):
+        gained = round(100 * MB * (cpu.now() / 1e9 % 10))
+        return memory.WorkerMemory(48 * MB + gained, 3000 * MB - (gained if is_copied else 0))
+
+    monkeypatch.setattr(workers.Workers, "memory", sizes)
+    found = growths(cpu, lambda _: 300, 39)
+    assert ["copying the dataset" in it.message for it in found] == [True] * is_copied
+
+
 @pytest.mark.skipif(not memory.of_this_worker(), reason="the system does not tell what is shared")
 def test_forked_worker_owns_only_what_it_has_copied():
     class Records(torch.utils.data.Dataset):

@@ -223,8 +223,9 @@ whole run                                  total           share
 
 findings
   startup_bound (train): 800.00 ms, 27% of the run
-    Starting the train loader took 800.00 ms. The loader is Loader. A longer run
-    pays that only once. To shorten it, cache what the dataset builds.
+    Starting the train loader took 800.00 ms. The loader is
+    Loader(batch_size=2). A longer run pays that only once. To shorten it, cache
+    what the dataset builds.
   startup_bound (train): 500.00 ms, 17% of the run
     Warm-up added 500.00 ms to the first train iterations; after it, one takes
     40.00 ms. A longer run pays that only once.

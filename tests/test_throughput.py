@@ -15,6 +15,7 @@ from lightning_cudatime.integrations.lightning import trainer as of_trainer
 from lightning_cudatime.measure.samples import SampleCounter
 
 BATCHES = [torch.ones(2, 5), torch.ones(8, 3), torch.ones(5, 2)]  # 15 samples, 44 tokens
+LABELLED = [(batch, torch.ones(len(batch))) for batch in BATCHES]
 
 
 def throughput(model, batches=BATCHES, **arguments):
@@ -23,7 +24,7 @@ def throughput(model, batches=BATCHES, **arguments):
 
 
 def test_batch_sizes_that_vary(either_clock):
-    assert throughput(Model([10, 30, 10])) == (pytest.approx(15 / 0.05), None, None, None)
+    assert throughput(Model([10, 30, 10]), LABELLED) == (pytest.approx(15 / 0.05), None, None, None)
 
 
 def test_meanings_are_the_throughput_monitors(either_clock, monkeypatch):
@@ -74,17 +75,19 @@ def test_dropped_iterations_do_not_raise_the_rate(cuda):
 
 
 def test_sanity_check_and_missing_batches_add_no_samples(cpu):
-    timer = CudaIterationTimer(length_fn=torch.numel)
-    loader = Loader([None, torch.ones(6, 2)], fetch_ms=10)
-    stages = summarize(Model(10, 10), loader, Loader(BATCHES), timer=timer).stages
+    timer = CudaIterationTimer(length_fn=lambda batch: batch[0].numel())
+    loader = Loader([None, (torch.ones(6, 2), torch.ones(6))], fetch_ms=10)
+    stages = summarize(Model(10, 10), loader, Loader(LABELLED), timer=timer).stages
     assert astuple(stages["train"].throughput)[:2] == pytest.approx((200, 400))
     assert stages["validation"].throughput.samples_per_second == pytest.approx(500)
 
 
 def test_one_ambiguous_batch_leaves_samples_out_in_silence(cpu):
-    batches = [*BATCHES, (torch.ones(2), torch.ones(3))]
+    batches = [*LABELLED, (torch.ones(2), torch.ones(3))]
     assert throughput(Model(), batches)[0] is None
-    assert throughput(Model(), batches, batch_size_fn=len)[0] == pytest.approx(17 / 0.04)
+    assert throughput(Model(), batches, batch_size_fn=lambda it: len(it[0]))[0] == pytest.approx(
+        17 / 0.04
+    )
 
 
 @pytest.mark.parametrize(("taken", "rate"), [(1, pytest.approx(200)), (2, None)])
@@ -119,9 +122,13 @@ def holds_itself():
     ("batch", "size"),
     [
         ((torch.ones(3, 8), torch.ones(3)), 3),
-        ({"x": [torch.ones(3, 8)], "paths": ["a", "b", "c"], "weight": torch.tensor(0.5)}, 3),
-        (UserDict(ids=torch.ones(3, 8)), 3),
-        (Sample(np.ones((3, 2))), 3),
+        ({"x": [torch.ones(3)], "paths": ["a", "b", "c"], "weight": torch.tensor(0.5)}, 3),
+        (UserDict(ids=torch.ones(3, 8), labels=torch.ones(3)), 3),
+        (torch.ones(3, 8), None),  # Three samples, or eight with the sequence first
+        ((torch.ones(35, 8), torch.ones(8)), 8),
+        ([torch.ones(3, 8), torch.ones(3, 1)], 3),
+        ((torch.ones(3, 5, 5),) * 4, None),
+        (Sample(np.ones(3)), 3),
         ((torch.ones(3), np.ones(4)), None),
         ({"nodes": torch.ones(30, 8), "edges": torch.ones(2, 90)}, None),
         ({"x": torch.ones(4096), "paths": ["a"] * 4096}, 4096),
@@ -138,6 +145,11 @@ def holds_itself():
 )
 def test_inferred_size(batch, size):
     assert SampleCounter([None])(batch) == size
+
+
+def test_first_batch_that_fits_two_ways_decides_nothing():
+    counter = SampleCounter([32])
+    assert [counter(torch.ones(length, 32)) for length in (32, 10, 50, 7)] == [32] * 4
 
 
 def sequence_first(rows):

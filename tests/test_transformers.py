@@ -1,5 +1,6 @@
 """The callback under Hugging Face's Trainer."""
 
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -257,6 +258,34 @@ def test_metrics_of_each_batch_are_not_the_loaders(cpu):
     summary = timer.summary()
     assert summary.stages["validation"].phases["data_time"].sum == ms(0)
     assert summary.run["validation"] == ms(600)
+
+
+def test_metric_is_the_users_own_object_outside_an_evaluation(cpu):
+    class Resets(TrainerCallback):
+        def on_evaluate(self, *_, **__):
+            seen.append(trainer.compute_metrics)
+
+    def metric(*_, **__):
+        return {}
+
+    trainer, _ = planted(Sentences(8), eval_strategy="epoch", eval_dataset=Sentences(4))
+    trainer.args.batch_eval_metrics, trainer.compute_metrics, seen = True, metric, []
+    trainer.add_callback(Resets())
+    trainer.train()
+    assert seen == [metric]
+
+
+def test_prefix_for_each_evaluation_makes_only_so_many_sets(cpu):
+    class Evaluates(TrainerCallback):
+        def on_step_end(self, _args, state, *_, **__):
+            trainer.evaluate(Sentences(2), metric_key_prefix=f"step_{state.global_step}")
+
+    trainer, timer = planted(Sentences(80))
+    trainer.add_callback(Evaluates())
+    trainer.train()
+    keys = " ".join(trainer.state.log_history[-1])
+    assert timer.summary().stages["train"].iterations > 16
+    assert set(re.findall(r"dataloader_idx_(\d+)", keys)) == set(map(str, range(16)))
 
 
 def test_update_inside_deepspeeds_backward_is_the_optimizers(cpu):

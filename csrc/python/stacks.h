@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <memory>
 
 // Reads Python's stacks. Nothing here runs Python code while it holds a frame, so no other thread
 // can come in and change that frame.
@@ -62,7 +63,8 @@ inline py::dict of_threads() {
 class Sampling {
  public:
   // `sys.getprofile` gives the hook itself, so a tool can save it and put it back.
-  static void start(const py::object& hook, double interval_seconds) {
+  static void start(const py::object& hook, double interval_seconds, bool is_main_thread) {
+    is_main_thread_ = is_main_thread;
     interval_ = std::chrono::duration_cast<Clock::duration>(Seconds(interval_seconds));
     due_ = Clock::now() + interval_;
     PyEval_SetProfile(&hear, hook.ptr());
@@ -88,9 +90,22 @@ class Sampling {
       Py_DECREF(result);
       return 0;
     }
-    if (!PyErr_ExceptionMatches(PyExc_RecursionError)) return -1;  // As from a signal's handler
-    PyErr_Clear();  // The job itself is still within the limit.
-    return 0;
+    if (PyErr_ExceptionMatches(PyExc_RecursionError)) {
+      PyErr_Clear();  // The job itself is still within the limit.
+      return 0;
+    }
+    if (!is_main_thread_) return -1;
+    // A signal's handler has raised. Raised from here, that would skip the call that is about to be
+    // made, such as a lock's release. So it waits for the next place where a handler may run.
+    auto* error = new py::error_already_set();
+    return Py_AddPendingCall(&raise_now, error) == 0 ? 0 : raise_now(error);
+  }
+
+  static int raise_now(void* pending) {
+    const std::unique_ptr<py::error_already_set> error(
+        static_cast<py::error_already_set*>(pending));
+    error->restore();
+    return -1;
   }
 
   static const char* name_of(int event) {
@@ -108,6 +123,7 @@ class Sampling {
     }
   }
 
+  static inline thread_local bool is_main_thread_;
   static inline thread_local Clock::duration interval_;
   static inline thread_local Clock::time_point due_;
 };

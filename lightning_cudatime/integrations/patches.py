@@ -36,6 +36,10 @@ class Patch:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError
 
+    def __getattr__(self, name: str) -> Any:
+        """The user's code may ask the method for its name, its signature or its state."""
+        return self._method if name == "__wrapped__" else getattr(self._method, name)
+
     def _remove(self) -> None:
         """Under a later wrapper, it falls silent, and comes off when a patch above it does."""
         self._thread = None

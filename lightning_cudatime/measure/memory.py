@@ -150,11 +150,24 @@ class MemoryGauge:
             return None
         names = ("resident", "workers", "allocated", "reserved")
         sizes = [it.get(name) for name in names for it in (now, self._peaks)]
-        growths = (self._growth(name, steady_since) for name in names[:3])
-        return Memory(*sizes, now.get("retries"), list(filter(None, growths)))  # type: ignore[arg-type, call-arg]
+        steady = {
+            name: [it for it in self._tracks[name].points() if it[0] >= steady_since]
+            for name in names[:3]
+        }
+        growths = {
+            name: self._growth(name, points, steady_since) for name, points in steady.items()
+        }
+        growths["workers"] = growths["workers"] or self._copying(steady["workers"])
+        return Memory(*sizes, now.get("retries"), list(filter(None, growths.values())))  # type: ignore[arg-type, call-arg]
 
-    def _growth(self, name: str, since: int) -> Growth | None:
-        points = [it for it in self._tracks[name].points() if it[0] >= since]
+    def _copying(self, points: list[Reading]) -> Growth | None:
+        """Workers that are forked anew for each epoch copy anew. This is the longest such life."""
+        falls = [n for n in range(1, len(points)) if 2 * points[n][1] < points[n - 1][1]]
+        life = max((points[a:b] for a, b in pairwise([0, *falls, len(points)])), key=len)
+        growth = self._growth("workers", life, life[0][0]) if falls else None
+        return growth if growth and growth.left_to_copy is not None else None
+
+    def _growth(self, name: str, points: list[Reading], since: int) -> Growth | None:
         size_at_first = points[0][1] if points else 0
         later = [it for it in points if 2 * it[0] >= since + points[-1][0]]
         if len(points) > _READINGS_TO_HALVE and (lows := _lows(later)):

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
+from threading import current_thread, main_thread
 from time import perf_counter, process_time, thread_time
 from types import FrameType
 from typing import Any
@@ -59,7 +60,7 @@ class Sampler:
             self._is_hidden_from_compiler = True
         self._last = _clocks()
         self._deadline = self._last[0] + most_seconds
-        _core.start_sampling(self._hook, _INTERVAL_SECONDS)
+        self._listen()
         return True
 
     def stop(self) -> None:
@@ -71,6 +72,9 @@ class Sampler:
         samples, self._samples = self._samples, []
         return samples
 
+    def _listen(self) -> None:
+        _core.start_sampling(self._hook, _INTERVAL_SECONDS, current_thread() is main_thread())
+
     def _hear(self, frame: FrameType, event: str, called: Any) -> None:
         try:
             now = perf_counter()
@@ -79,7 +83,7 @@ class Sampler:
             elif now - self._last[0] >= _INTERVAL_SECONDS / 2:
                 self._sample(frame, event, called)
             elif self.is_on:  # A tool has put it back, and Python calls it for every event.
-                _core.start_sampling(self._hook, _INTERVAL_SECONDS)
+                self._listen()
             if now > self._deadline:
                 self.stop()
         except RecursionError:

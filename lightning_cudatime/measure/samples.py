@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 _MOST_PARTS = 256
 # A longer list of things that are alike may hold one for each sample, not one for each field.
 _MOST_FIELDS = 4
+_BATCHES_TO_CHOOSE = 3
 _SCALARS = frozenset({str, bytes, int, float, bool, type(None)})
 
 Count = Callable[[Any], int | None]
@@ -33,32 +34,38 @@ def first_batch_size(loader: Any) -> int | None:
 
 
 class SampleCounter:
-    """Of one loader. Its first batch shows which way of counting agrees with the witness."""
+    """Of one loader. Its first batches show which way of counting is right."""
 
     def __init__(self, witnesses: Collection[int | None]) -> None:
         """The sizes of the stage's loaders, of which it may yet get more. None is unknown."""
         self._witnesses = witnesses
-        self._count: Count | None = None
+        self._ways: list[Count] = [_first_dimension, _second_dimension, _list_length]
+        self._batches = 0
         self._has_witness = False
 
     def __call__(self, batch: Any) -> int | None:
         if batch is None:
             return 0
-        self._count = self._count or self._choose(batch)
-        count = self._count(batch) if self._count else None
+        self._batches += 1
+        if self._batches == 1 or (self._batches <= _BATCHES_TO_CHOOSE and len(self._ways) > 1):
+            self._ways = self._choose(batch)
+        count = self._ways[0](batch) if self._ways else None
         if count and self._has_witness and count > max(filter(None, self._witnesses)):
             return None
         return count
 
-    def _choose(self, batch: Any) -> Count | None:
-        for way in (_first_dimension, _second_dimension, _list_length):
-            if (count := way(batch)) and count in self._witnesses:
-                self._has_witness = True
-                return way
+    def _choose(self, batch: Any) -> list[Count]:
+        counts = {way: count for way in self._ways if (count := way(batch)) is not None}
+        agreeing = [way for way, count in counts.items() if count in self._witnesses]
+        if agreeing or self._has_witness:
+            self._has_witness = True
+            return agreeing or self._ways
         if self._witnesses and None not in self._witnesses:
-            return None
-        may_be_samples = isinstance(batch, list) and len(batch) > 1 and _list_length(batch)
-        return None if may_be_samples else _first_dimension
+            return []
+        # Without a witness the batch must leave no doubt. A pair is taken for inputs and targets.
+        if counts.pop(_list_length, 0) > 2 or len(set(counts.values())) > 1:
+            return []
+        return list(counts)
 
 
 def _first_dimension(batch: Any) -> int | None:
@@ -73,7 +80,7 @@ def _second_dimension(batch: Any) -> int | None:
 
 
 def _list_length(batch: Any) -> int | None:
-    return len(batch) if isinstance(batch, list) and _are_alike(batch) else None
+    return len(batch) if isinstance(batch, (list, tuple)) and _are_alike(batch) else None
 
 
 def _are_alike(items: Collection[Any]) -> bool:

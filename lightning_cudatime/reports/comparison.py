@@ -89,11 +89,9 @@ class Comparison:
     @property
     def rates(self) -> Rates | None:
         """Of the finest work that both runs know."""
-        old, new = (stage.steady_throughput for stage in self.stages[self.main_stage])
-        for unit, before, after in (
-            ("token", old.tokens_per_second, new.tokens_per_second),
-            ("sample", old.samples_per_second, new.samples_per_second),
-        ):
+        tokens = (it.steady_throughput.tokens_per_second for it in self.stages[self.main_stage])
+        samples = (_sample_rate(run, run.stages[self.main_stage]) for run in self._runs)
+        for unit, (before, after) in {"token": tokens, "sample": samples}.items():
             if before and after:
                 return Rates(unit, before, after)
         return None
@@ -207,6 +205,8 @@ class Comparison:
             if abs(self._work_factor() - 1) >= _LEAST_GAIN:
                 outcome = _outcome(self._of_same_work())
                 yield f"The iterations differ in size. For the same {unit}s, AFTER {outcome}."
+        elif not self.obstacle and not _batch_sizes(self.stages[self.main_stage][0]):
+            yield "This takes the batches to be of one size. A batch_size_fn would count them."
         if any(run.clock == "cuda" for run in self._runs):
             before, after = map(_gpu_busy, self.stages[self.main_stage])
             yield f"gpu_busy: {before} before, {after} after."
@@ -231,8 +231,19 @@ class Comparison:
 
 def _amount_of_work(summary: Summary, stage: StageSummary) -> object:
     """What is the same in two runs whose iterations do the same work."""
-    sizes = [loader.batch_size for loader in stage.input.loaders]
-    return summary.world_size, sizes, stage.input.window
+    return summary.world_size, _batch_sizes(stage), stage.input.window
+
+
+def _batch_sizes(stage: StageSummary) -> list[int]:
+    return [loader.batch_size for loader in stage.input.loaders if loader.batch_size]
+
+
+def _sample_rate(summary: Summary, stage: StageSummary) -> float | None:
+    """Until 0.2.0 a batch's first dimension was saved as its size, whatever its loader said."""
+    count = (stage.batch_size or 0) / stage.input.window
+    is_witnessed = any(size / 2 < count <= size for size in _batch_sizes(stage))
+    is_sure = is_witnessed or summary.version not in (None, "0.1.0")
+    return stage.steady_throughput.samples_per_second if is_sure else None
 
 
 def _gpu_busy(stage: StageSummary) -> str:

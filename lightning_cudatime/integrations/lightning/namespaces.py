@@ -6,14 +6,13 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from lightning_cudatime.imports import MESSAGES
+
 _NAMES = "pytorch_lightning", "lightning.pytorch"
-# Both packages send their messages through this module's `log`, and each import makes that its own.
-_MESSAGES = "lightning_utilities.core.rank_zero"
 
 
 def _import_installed() -> list[ModuleType]:
     is_chosen = any(name in sys.modules for name in _NAMES)
-    users_log = getattr(sys.modules.get(_MESSAGES), "log", None) if is_chosen else None
     packages, errors = [], []
     for name in _NAMES:
         try:
@@ -22,12 +21,9 @@ def _import_installed() -> list[ModuleType]:
             errors.append(f"{name}: {error}")
     if not packages:
         raise ImportError(f"lightning-cudatime needs PyTorch Lightning ({'; '.join(errors)}).")
-    messages = import_module(_MESSAGES)
-    if users_log:
-        messages.log = users_log  # type: ignore[attr-defined]
-    elif len(packages) > 1:  # The job may yet use the first, and turn its messages off.
+    if len(packages) > 1 and not is_chosen:  # The job may yet use the first, and silence it.
         first = logging.getLogger(_NAMES[0])
-        messages.log.addFilter(lambda record: first.isEnabledFor(record.levelno))
+        import_module(MESSAGES).log.addFilter(lambda record: first.isEnabledFor(record.levelno))
     return packages
 
 

@@ -35,6 +35,7 @@ OnError = Callable[[BaseException], None]
 
 _FOLDER = "_cudatime"  # `push_to_hub` uploads all of output_dir but what begins so.
 _HOOKS_OF_TRAIN = "on_train_begin", "on_epoch_begin"  # They are called outside its parts.
+_LAST_SET = 15  # Later ones count as this one, as a job may give each evaluation its own prefix.
 
 
 class TrainerAdapter:
@@ -145,10 +146,6 @@ class TrainerAdapter:
         StartPatch(until, trainer, "evaluation_loop", start_evaluation)
         start_event = self.failures.guard(TIMING, self._start_event)
         StartPatch(until, trainer.callback_handler, "call_event", start_event)
-        if trainer.compute_metrics and trainer.args.batch_eval_metrics:  # Before the next fetch
-            start = partial(marker.relabel, phases.AFTER_STEP)
-            stop, callee = partial(marker.prepare, phases.DATA), (METRICS, "compute_metrics")
-            CallPatch(until, trainer, "compute_metrics", listen(start, stop, callee))
         if deepspeed := getattr(accelerator, "deepspeed_engine_wrapped", None):
             CallPatch(until, deepspeed.engine, "step", block(phases.OPTIMIZER))  # Inside backward
         with IF_PRESENT:
@@ -215,7 +212,12 @@ class TrainerAdapter:
             self.finish_step()
         self._evaluated, self._set = dataloader, None
         if metric_key_prefix != "eval":
-            self._set = self._sets.setdefault(metric_key_prefix, len(self._sets))
+            self._set = self._sets.setdefault(metric_key_prefix, min(len(self._sets), _LAST_SET))
+        if self._trainer.compute_metrics and self._trainer.args.batch_eval_metrics:
+            start = partial(self._marker.relabel, phases.AFTER_STEP)  # The next fetch follows it.
+            stop, callee = partial(self._marker.prepare, phases.DATA), (METRICS, "compute_metrics")
+            listener = self._session.listener(start, stop, callee)
+            CallPatch(self._metrics, self._trainer, "compute_metrics", listener)
         self._start_loop("validation", dataloader)
         self.failures.run(FORECAST, self._session.forecast.enter, VALIDATION)
         if of_trainer.is_empty(dataloader):  # As where only an evaluator runs

@@ -101,7 +101,7 @@ def only(summary, kind):
 @pytest.mark.parametrize(
     ("plan", "fix", "kind", "phase", "says"),
     [
-        (Plan(fetch=80), {"fetch": 0}, "input_bound", "data_time", "The loader is Loader."),
+        (Plan(fetch=80), {"fetch": 0}, "input_bound", "data_time", "The loader is Loader("),
         (Plan(transfer=20), {"transfer": 0}, "transfer_bound", "transfer_time", "32 bytes at"),
         (Plan(callback=80), {"callback": 0}, "overhead_bound", "other_time", "Late takes 80.00"),
         (Plan(early_callback=80), {"early_callback": 0}, "overhead_bound", "other_time", "Early"),

@@ -35,13 +35,21 @@ def test_figures(name, iterations):
     assert series["data_time"][series["rank"].index(1) + 5] == ms(400)
 
 
-@pytest.mark.parametrize("name", ["finished", "killed"])
-def test_every_command(name):
+@pytest.mark.parametrize(
+    ("name", "baseline", "says"),
+    [
+        ("finished", "finished", "straggler (train, rank 1)"),
+        ("killed", "finished", "straggler (train, rank 1)"),
+        ("traced", "traced", "`read_shard` (train.py:"),
+        ("hung", "hung", "`read_shard` (train.py:"),
+    ],
+)
+def test_every_command(name, baseline, says):
     run = FORMAT_1 / name
-    assert "straggler (train, rank 1)" in command("report", run).out
+    assert says in command("report", run).words
     assert command("report", run, "--html", "page.html").status == 0
     assert "of 2 ranks" in command("trace", run, "-o", "trace.json").out
-    assert command("compare", FORMAT_1 / "finished", run, "--fail-above", "10").status == 0
+    assert command("compare", FORMAT_1 / baseline, run, "--fail-above", "10").status == 0
 
 
 def test_hang_that_held_the_gil_keeps_its_line():
@@ -59,12 +67,3 @@ def test_trace_and_the_hang_that_went_by():
     assert sum(run.series["iterations"]) == 300
     inspected = json.loads(command("inspect", FORMAT_1 / "traced", "--json").out)
     assert [step["number"] for step in inspected["steps"]] == [60, 61]
-
-
-@pytest.mark.parametrize("name", ["traced", "hung"])
-def test_every_command_on_the_second_releases_runs(name):
-    run = FORMAT_1 / name
-    assert "`read_shard` (train.py:" in command("report", run).words
-    assert command("report", run, "--html", "page.html").status == 0
-    assert "of 2 ranks" in command("trace", run, "-o", "trace.json").out
-    assert command("compare", run, run, "--fail-above", "10").status == 0

@@ -83,6 +83,10 @@ class Channel:
         vars(self).update(state)
         self._stop_blocking()
 
+    def __del__(self) -> None:
+        for end in vars(self).values():  # Or the job would exit with a ResourceWarning.
+            end.close()
+
     def _stop_blocking(self) -> None:
         self._ranks_end.setblocking(False)
         self._workers_end.setblocking(False)

@@ -170,7 +170,7 @@ class CudaIterationTimer(Timer, Callback):
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if adapter := self._adapters.get(trainer):
-            adapter.failures.run(TIMING, adapter.start_evaluation, "validation")
+            adapter.failures.run(TIMING, adapter.start_evaluation)
 
     def on_validation_batch_end(
         self,
@@ -182,53 +182,17 @@ class CudaIterationTimer(Timer, Callback):
         dataloader_idx: Loader = None,
     ) -> None:
         if adapter := self._adapters.get(trainer):
-            adapter.failures.run(
-                THE_REST, adapter.finish_batch, ("validation", dataloader_idx), batch
-            )
+            series = adapter.evaluation, dataloader_idx
+            adapter.failures.run(THE_REST, adapter.finish_batch, series, batch)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if adapter := self._adapters.get(trainer):
-            adapter.failures.run(THE_REST, adapter.finish_epoch, "validation")
+            adapter.failures.run(THE_REST, adapter.finish_epoch, adapter.evaluation)
 
-    def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if adapter := self._adapters.get(trainer):
-            adapter.failures.run(TIMING, adapter.start_evaluation, "test")
-
-    def on_test_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: Loader = None,
-    ) -> None:
-        if adapter := self._adapters.get(trainer):
-            adapter.failures.run(THE_REST, adapter.finish_batch, ("test", dataloader_idx), batch)
-
-    def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if adapter := self._adapters.get(trainer):
-            adapter.failures.run(THE_REST, adapter.finish_epoch, "test")
-
-    def on_predict_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if adapter := self._adapters.get(trainer):
-            adapter.failures.run(TIMING, adapter.start_evaluation, "predict")
-
-    def on_predict_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: Any,
-        batch: Any,
-        batch_idx: int,
-        dataloader_idx: Loader = None,
-    ) -> None:
-        if adapter := self._adapters.get(trainer):
-            adapter.failures.run(THE_REST, adapter.finish_batch, ("predict", dataloader_idx), batch)
-
-    def on_predict_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if adapter := self._adapters.get(trainer):
-            adapter.failures.run(THE_REST, adapter.finish_epoch, "predict")
+    # A run has only one of these three stages, and its adapter knows which.
+    on_test_epoch_start = on_predict_epoch_start = on_validation_epoch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_epoch_end = on_predict_epoch_end = on_validation_epoch_end
 
     def _release_model(self) -> None:
         """A timer is often kept for its summary, and must not keep the model's memory."""

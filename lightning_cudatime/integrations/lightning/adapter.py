@@ -14,6 +14,7 @@ from lightning_cudatime.integrations.lightning import trainer as of_trainer
 from lightning_cudatime.integrations.lightning.events import TrainerEvents
 from lightning_cudatime.integrations.lightning.namespaces import package_of
 from lightning_cudatime.integrations.lightning.publishing import Publisher
+from lightning_cudatime.integrations.lightning.schedule import EVALUATIONS
 from lightning_cudatime.integrations.patches import ErrorPatch
 from lightning_cudatime.model.phases import SeriesKey
 from lightning_cudatime.model.schema import Summary
@@ -42,13 +43,9 @@ class TrainerAdapter:
     ) -> TrainerAdapter | None:
         group = Group(trainer.global_rank, trainer.world_size, trainer.strategy.root_device)
         log = logging.getLogger(package_of(trainer).__name__)
-        directory, broadcast = (
-            partial(of_trainer.directory_for_runs, trainer),
-            trainer.strategy.broadcast,
-        )
-        plan = Plan(
-            method, group, options, trainer.lightning_module, log, broadcast, directory, steps
-        )
+        directory = partial(of_trainer.directory_for_runs, trainer)
+        model, broadcast = trainer.lightning_module, trainer.strategy.broadcast
+        plan = Plan(method, group, options, model, log, broadcast, directory, steps)
         if adapter := start_run(plan, partial(cls, callback, trainer), failures):
             failures.run(TIMING, adapter._attach_timing)
             failures.run(LOGGING, adapter._publisher.attach)
@@ -59,6 +56,7 @@ class TrainerAdapter:
         self.run, self.failures = run, run.failures
         self._callback, self._trainer, self._options = callback, trainer, run.options
         self._session = session = run.session
+        self.evaluation = EVALUATIONS.get(session.identity.method, "validation")  # Its stage
         self._marker, self._recorder = session.marker, session.recorder
         self._events = TrainerEvents(callback, trainer, session, self._note_settings)
         self._publisher = Publisher(trainer, run.options, session)
@@ -71,9 +69,9 @@ class TrainerAdapter:
         session.tracer.has_a_rival = of_trainer.has_torch_profiler(trainer)
         run.reporter.before_printing = partial(of_trainer.stop_progress_bar, trainer)
 
-    def start_evaluation(self, stage: str) -> None:
+    def start_evaluation(self) -> None:
         if not self._trainer.sanity_checking:
-            self._events.start_evaluation(stage)
+            self._events.start_evaluation(self.evaluation)
 
     def finish_batch(self, series: SeriesKey, batch: Any) -> None:
         if series[0] == "train":

@@ -22,6 +22,7 @@ from lightning_cudatime.integrations.lightning.namespaces import package_of
 from lightning_cudatime.integrations.lightning.schedule import Schedule
 from lightning_cudatime.integrations.patches import ArgumentPatch, CallPatch
 from lightning_cudatime.measure import torch_internals
+from lightning_cudatime.measure.forecast import VALIDATION
 from lightning_cudatime.measure.inputs import INPUTS
 from lightning_cudatime.measure.listener import Event, Listener
 from lightning_cudatime.measure.marker import HAS_BATCH, IN_STEP
@@ -79,10 +80,7 @@ class TrainerEvents:
 
         # The profiler is not told of these.
         listen, loop = self._session.listener, trainer.fit_loop.epoch_loop
-        CallPatch(until, loop.val_loop, "run", listen(self._stop_loop, self._continue_training))
-        schedule, guard = self._schedule, partial(self._session.failures.guard, FORECAST)
-        listener = listen(guard(schedule.start_validation), guard(schedule.end_validation))
-        CallPatch(until, loop.val_loop, "run", listener)
+        CallPatch(until, loop.val_loop, "run", listen(self._start_validation, self._end_validation))
         release = Version(package_of(trainer).__version__).release
         if trainer.world_size > 1 and release >= _FIRST_WITH_A_BROADCAST:
             with IF_PRESENT:
@@ -180,13 +178,19 @@ class TrainerEvents:
         self._in_training_loop = of_trainer.has_callback(trainer, self._callback)
         if self._in_training_loop:
             self._session.failures.run(FORECAST, self._schedule.start_epoch)
-        self._continue_training()
+            self._start_loop("train")
         marker.start_loader()
         marker.start_fetch()
 
-    def _continue_training(self) -> None:
+    def _start_validation(self) -> None:
+        if self._in_training_loop:  # Not the sanity check
+            self._session.failures.run(FORECAST, self._session.forecast.enter, VALIDATION)
+        self._stop_loop()
+
+    def _end_validation(self) -> None:
         if self._in_training_loop:
             self._start_loop("train")
+            self._session.failures.run(FORECAST, self._session.forecast.leave)
 
     def _stop_training(self) -> None:
         if self._in_training_loop:

@@ -6,8 +6,8 @@ from math import ceil, inf
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_cudatime.integrations.lightning.namespaces import package_of
-from lightning_cudatime.integrations.lightning.trainer import validates_by_the_clock
-from lightning_cudatime.measure.forecast import EPOCH_END, VALIDATION, ToDo
+from lightning_cudatime.integrations.lightning.trainer import loop_of, validates_by_the_clock
+from lightning_cudatime.measure.forecast import EPOCH_END, ToDo
 from lightning_cudatime.private_names import IF_PRESENT
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
     from lightning_cudatime.measure.session import Session
 
-_EVALUATIONS = {"validate": "validation", "test": "test", "predict": "predict"}
+EVALUATIONS = {"validate": "validation", "test": "test", "predict": "predict"}  # By method
 
 
 class _Place(NamedTuple):
@@ -45,16 +45,8 @@ class Schedule:
         self._length = self._batches.current.processed or inf
         self._forecast.enter(EPOCH_END)
 
-    def start_validation(self) -> None:
-        if self._is_in_epoch:  # Not the sanity check
-            self._forecast.enter(VALIDATION)
-
-    def end_validation(self) -> None:
-        if self._is_in_epoch:
-            self._forecast.leave()
-
     def to_do(self) -> ToDo | None:
-        if stage := _EVALUATIONS.get(self._session.identity.method):
+        if stage := EVALUATIONS.get(self._session.identity.method):
             return self._of_an_evaluation(stage)
         if self._epoch is None:
             return None
@@ -148,7 +140,6 @@ class Schedule:
     def _of_an_evaluation(self, stage: str) -> ToDo:
         trainer = self._trainer
         name = {"validation": "val"}.get(stage, stage)
-        loop = getattr(trainer, f"{self._session.identity.method}_loop")
         batches = getattr(trainer, f"num_{name}_batches")
-        done = loop.batch_progress.current.processed
+        done = loop_of(trainer, stage).batch_progress.current.processed
         return ToDo(stage, done, max(sum(batches) - done, 0) if batches else inf)

@@ -76,24 +76,24 @@ def hider_of_waits(trainer: Trainer) -> str | None:
         return None
     if has_sync_batchnorm(trainer.lightning_module):
         return "SyncBatchNorm"
+    if any(meta.sync.should for meta in _logged_on_step(trainer)):
+        return "self.log(on_step=True, sync_dist=True)"
+    return None
+
+
+def _logged_on_step(trainer: Trainer) -> list[Any]:
+    """The settings of each `self.log(on_step=True)` in training."""
     with IF_PRESENT:
         logged = trainer.fit_loop.epoch_loop._results.values()
-        if any(it.meta.on_step and it.meta.sync.should for it in logged):
-            return "self.log(on_step=True, sync_dist=True)"
-    return None
+        return [metric.meta for metric in logged if metric.meta.on_step]
+    return []
 
 
 def step_settings(trainer: Trainer) -> StepSettings:
     scaler, optimizers = getattr(trainer.precision_plugin, "scaler", None), trainer.optimizers
     batched = set(map(_is_batched, optimizers))
-    bar_keys = []
-    with IF_PRESENT:
-        logged = trainer.fit_loop.epoch_loop._results.values()
-        bar_keys = [
-            as_unicode(it.meta.name) for it in logged if it.meta.on_step and it.meta.prog_bar
-        ]
     return StepSettings(
-        bar_keys=bar_keys,
+        bar_keys=[as_unicode(meta.name) for meta in _logged_on_step(trainer) if meta.prog_bar],
         scaler_syncs=any(_scaler_syncs(scaler, it) for it in optimizers),
         optimizer_is_batched=False if False in batched else batched == {True} or None,
     )

@@ -6,23 +6,26 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from operator import getitem
 from threading import get_ident
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
 from lightning_cudatime.measure.listener import Listener
 
+T = TypeVar("T")
 
-class Patch:
-    """Shadows a method until `until` is closed. Patches come off in any order.
+
+class Patch(Generic[T]):
+    """Shadows a method until `until` is closed, and tells an observer of its calls.
 
     It must only pass the call on in three cases: torch.compile is tracing it, it is on another
-    thread, whose work takes no time from the loop, or the patch has been removed.
+    thread, whose work takes no time from the loop, or the patch has been removed. Patches come off
+    in any order.
     """
 
-    def __init__(self, until: ExitStack, owner: object, name: str) -> None:
+    def __init__(self, until: ExitStack, owner: object, name: str, observer: T) -> None:
         self._owner: Any = owner
-        self._name = name
+        self._name, self._observer = name, observer
         self._method: Callable[..., Any] = getattr(owner, name)
         self._shadowed: Callable[..., Any] | None = None
         # Not by `vars(owner)`, after which Python 3.11 is slower at each of the owner's attributes.
@@ -59,21 +62,17 @@ class Patch:
         return getattr, (self._owner, self._name)
 
 
-class CallPatch(Patch):
+class CallPatch(Patch[Listener]):
     """Puts each call of the method into a listener's `with`."""
-
-    def __init__(self, until: ExitStack, owner: object, name: str, listener: Listener) -> None:
-        self._listener = listener
-        super().__init__(until, owner, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or get_ident() != self._thread:
             return self._method(*args, **kwargs)
-        with self._listener:
+        with self._observer:
             return self._method(*args, **kwargs)
 
 
-class ArgumentPatch(Patch):
+class ArgumentPatch(Patch[Callable[[Any], int | None]]):
     """Shows one of a call's arguments to a function, which gives a number of calls to skip."""
 
     def __init__(
@@ -84,44 +83,32 @@ class ArgumentPatch(Patch):
         see: Callable[[Any], int | None],
         place: int = 0,
     ) -> None:
-        self._see, self._place, self._to_skip = see, place, 0
-        super().__init__(until, owner, name)
+        self._place, self._to_skip = place, 0
+        super().__init__(until, owner, name, see)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and get_ident() == self._thread and len(args) > self._place:
             skips = self._to_skip
-            self._to_skip = skips - 1 if skips else self._see(args[self._place]) or 0
+            self._to_skip = skips - 1 if skips else self._observer(args[self._place]) or 0
         return self._method(*args, **kwargs)
 
 
-class StartPatch(Patch):
+class StartPatch(Patch[Callable[..., object]]):
     """Calls a function first, with the same arguments."""
-
-    def __init__(
-        self, until: ExitStack, owner: object, name: str, first: Callable[..., object]
-    ) -> None:
-        self._first = first
-        super().__init__(until, owner, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and get_ident() == self._thread:
-            self._first(*args, **kwargs)
+            self._observer(*args, **kwargs)
         return self._method(*args, **kwargs)
 
 
-class ErrorPatch(Patch):
+class ErrorPatch(Patch[Callable[[BaseException], object]]):
     """Shows a function what the method raises."""
-
-    def __init__(
-        self, until: ExitStack, owner: object, name: str, see: Callable[[Any], object]
-    ) -> None:
-        self._see = see
-        super().__init__(until, owner, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return self._method(*args, **kwargs)
         except BaseException as error:
             if self._thread:
-                self._see(error)
+                self._observer(error)
             raise

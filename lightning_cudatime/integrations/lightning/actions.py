@@ -99,16 +99,15 @@ def listen_to_profiler(until: ExitStack, trainer: Trainer, listener_for: Listene
         _Profile(until, profiler, listeners)
 
 
-class _StartOrStop(Patch):
+class _StartOrStop(Patch[Listeners]):
     def __init__(self, until: ExitStack, owner: object, name: str, listeners: Listeners) -> None:
-        self._listeners = listeners
         self._tell = Listener.__enter__ if name == "start" else Listener.__exit__
-        super().__init__(until, owner, name)
+        super().__init__(until, owner, name, listeners)
 
     def __call__(self, action_name: str) -> None:
         self._method(action_name)
         is_heard = not is_dynamo_compiling() and get_ident() == self._thread
-        if is_heard and (listener := self._listeners(action_name)):
+        if is_heard and (listener := self._observer(action_name)):
             self._tell(listener)
 
 
@@ -118,16 +117,16 @@ class _Unheard:
     __enter__ = __exit__ = "".format  # It takes any arguments, and gives nothing true.
 
 
-class _Profile(Patch):
+class _Profile(Patch[Listeners]):
     """For a profiler that does nothing: hands out the action's listener in place of a generator.
 
     That spares each action the generator and two patches. It yields to whatever wraps them later.
     """
 
     def __init__(self, until: ExitStack, owner: Any, listeners: Listeners) -> None:
-        self._listeners, self._start = listeners, owner.start
+        self._start = owner.start
         self._known: dict[str, Listener | _Unheard] = {}
-        super().__init__(until, owner, "profile")
+        super().__init__(until, owner, "profile", listeners)
 
     def __call__(self, action_name: str) -> Any:
         if (
@@ -138,7 +137,7 @@ class _Profile(Patch):
             return self._method(action_name)
         if action_name in self._known:
             return self._known[action_name]
-        if not (listener := self._listeners(action_name)):
+        if not (listener := self._observer(action_name)):
             return self._method(action_name)
         if len(self._known) < _MOST_KNOWN_NAMES:
             is_unheard = str(action_name).startswith("[") and not (

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_SAVES = 1.0
 
 
-class LoggerWriter(Patch):
+class LoggerWriter(Patch[Callable[[int, bool], int]]):
     """It writes the timer's own rows, and stands in for `log_metrics` to see Lightning's."""
 
     def __init__(
@@ -39,14 +39,14 @@ class LoggerWriter(Patch):
         `place_row` is given the step of each of Lightning's rows, and whether the row is there
         only for the timer's keys. It gives the step for the row.
         """
-        self.failures, self._epoch_keys, self._place_row = failures, epoch_keys, place_row
+        self.failures, self._epoch_keys = failures, epoch_keys
         self.domain = Domain(f"writing to {type(logger).__name__}", owner=id(logger))
         self.saves_for_timer = False
         self._carries_step_on, self._spell = carries_step_on, spell
         self._last_step: int | None = None
         self._next_save = monotonic()
-        super().__init__(until, logger, "log_metrics")
-        _Save(until, logger, self)
+        super().__init__(until, logger, "log_metrics", place_row)
+        _Save(until, logger, "save", self)
 
     def write(self, values: Mapping[str, float], step: int) -> None:
         users_step = self._last_step
@@ -82,21 +82,18 @@ class LoggerWriter(Patch):
                     key if key in users else self._spell(key): it for key, it in metrics.items()
                 }
                 self.saves_for_timer = not users.keys() - {"epoch"}
-            named["step"] = self._place_row(named["step"], self.saves_for_timer)
+            named["step"] = self._observer(named["step"], self.saves_for_timer)
         if (step := args[1] if len(args) > 1 else named.get("step")) is not None:
             self._last_step = step
         return users
 
 
-class _Save(Patch):
+class _Save(Patch[LoggerWriter]):
     """Lightning saves after each row. Without the timer, some rows and their saves would not be."""
 
-    def __init__(self, until: ExitStack, logger: Logger, writer: LoggerWriter) -> None:
-        self._writer = writer
-        super().__init__(until, logger, "save")
-
     def __call__(self, *args: Any, **named: Any) -> Any:
-        if is_dynamo_compiling() or get_ident() != self._thread or not self._writer.saves_for_timer:
+        writer = self._observer
+        if is_dynamo_compiling() or get_ident() != self._thread or not writer.saves_for_timer:
             return self._method(*args, **named)
-        self._writer.saves_for_timer = False
-        return self._writer.failures.run(self._writer.domain, self._method, *args, **named)
+        writer.saves_for_timer = False
+        return writer.failures.run(writer.domain, self._method, *args, **named)

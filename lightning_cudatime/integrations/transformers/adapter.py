@@ -144,8 +144,8 @@ class TrainerAdapter:
         CallPatch(until, trainer, "evaluation_loop", listen(on_stop=self._stop_evaluation))
         start_evaluation = self.failures.guard(TIMING, self._start_evaluation)
         StartPatch(until, trainer, "evaluation_loop", start_evaluation)
-        start_event = self.failures.guard(TIMING, self._start_event)
-        StartPatch(until, trainer.callback_handler, "call_event", start_event)
+        relay = partial(relay_from, trainer.callback_handler, 0, self._around_hook)
+        CallPatch(until, trainer.callback_handler, "call_event", listen(relay))
         if deepspeed := getattr(accelerator, "deepspeed_engine_wrapped", None):
             CallPatch(until, deepspeed.engine, "step", block(phases.OPTIMIZER))  # Inside backward
         with IF_PRESENT:
@@ -164,9 +164,6 @@ class TrainerAdapter:
             ddp.mark_buffer_broadcast(until, self._ddp, session)
         session.validation_schedule = of_trainer.validation_schedule(trainer)
         session.gauges.describe([trainer.optimizer.optimizer], reloads_loaders=False)
-
-    def _start_event(self, *_: Any, **__: Any) -> None:
-        relay_from(self._trainer.callback_handler, 0, self._around_hook)
 
     def _around_hook(self, callback: Any, hook: str) -> AbstractContextManager[object]:
         if (key := (type(callback), hook)) not in self._hooks:

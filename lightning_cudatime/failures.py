@@ -101,14 +101,11 @@ class Failures:
         # The rest has many parts, and one's failure must not hide another's.
         if (failure := (domain, functions[-1] if domain is THE_REST else None)) not in self._told:
             self._told.add(failure)
-            self.tell(domain, f"{kind.__name__}: {error}")
-
-    def tell(self, domain: Domain, cause: str) -> None:
-        then = "will be tried again" if domain.retries else "is off for the rest of this run"
-        warn(
-            f"{domain.name} failed on rank {self.rank} and {then}. Training goes on. "
-            f"The cause: {cause}"
-        )
+            then = "will be tried again" if domain.retries else "is off for the rest of this run"
+            warn(
+                f"{domain.name} failed on rank {self.rank} and {then}. Training goes on. "
+                f"The cause: {kind.__name__}: {error}"
+            )
 
     def note(self, name: str, cause: str) -> bool:
         """Keeps a part's first cause for the summary's notes. Says whether this is that one."""

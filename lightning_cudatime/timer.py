@@ -116,10 +116,8 @@ class LoopTimer(SelfClosingTimer[LoopAdapter]):
         group = _group_of(model, device, process_group)
         inner = next((wrapper.module for wrapper in ddp_wrappers(model)), model)
         log = logging.getLogger("lightning_cudatime")
-        plan, failures = (
-            Plan(LOOP, group, options, inner, log, group.broadcast),
-            Failures(group.rank),
-        )
+        plan = Plan(LOOP, group, options, inner, log, group.broadcast)
+        failures = Failures(group.rank)
         adapt = partial(
             LoopAdapter, model=model, log_fn=log_fn, row_interval=int(log_every_n_steps)
         )
@@ -184,10 +182,6 @@ class LoopTimer(SelfClosingTimer[LoopAdapter]):
         elif adapter := self._adapter:
             is_success = isinstance(error, SystemExit) and not error.code
             adapter.failures.run(THE_REST, self._close, None if is_success else error)
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy, as in that of a model that holds the timer, is closed and has no summary."""
-        return {}
 
 
 @dataclass

@@ -22,7 +22,6 @@ from lightning_cudatime.model import phases
 from lightning_cudatime.model.keys import epoch_values, row_values
 from lightning_cudatime.model.phases import BACKWARD, COMPUTE, FORWARD, OPTIMIZER, STAGES
 from lightning_cudatime.model.schema import Summary
-from lightning_cudatime.running.reporter import Ending
 from lightning_cudatime.running.run import Run
 
 LogFunction = Callable[[dict[str, float], int], object]
@@ -208,7 +207,7 @@ class LoopAdapter:
         self.failures.run(TIMING, self._end_iteration)
         self.failures.run(TIMING, self._write_rows)
         self._owner = None
-        return self.run.close(Ending.of(error))
+        return self.run.close(error)
 
     def _settle(self) -> None:
         self._end_iteration()

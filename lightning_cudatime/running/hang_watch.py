@@ -35,15 +35,12 @@ class HangWatch:
         self._interval = reporter.exchange.ticks_between_looks if reporter.exchange else 1
         seconds = self._interval * monitor.TICK_SECONDS
         self._roll = RollCall(identity.id, identity.rank, identity.world_size, seconds)
-        failures = session.failures
-        self._recorder, self._disk = (
-            BlockingCall(failures, _COLLECTIVES),
-            BlockingCall(failures, SAVING),
-        )
-        self._terminal = BlockingCall(failures, PRINTING)
+        self._recorder = BlockingCall(session.failures, _COLLECTIVES)
+        self._disk = BlockingCall(session.failures, SAVING)
+        self._terminal = BlockingCall(session.failures, PRINTING)
         self._ticks, self._iterations = 0, 0  # The second is of when the hang was found.
         self._known: dict[int, Hang] = {}
-        self._open: int | None = None  # The number of the hang that goes on
+        self._open: Hang | None = None  # The hang that goes on
         self._is_own = False  # This rank has found that one without the others.
         self._ticked_at = self._store_answered_at = 0.0
         self._read_at = -inf
@@ -62,14 +59,10 @@ class HangWatch:
             self._read_at = -inf
 
         has_moved = self._has_moved()
-        if hang := self._known.get(self._open or 0):
-            longer = replace(
-                hang, seconds=hang.seconds + (now - self._ticked_at) * bool(own.seconds)
-            )
-            self._learn(
-                replace(longer, is_over=has_moved and self._is_own),
-                is_news=self._is_own and has_moved,
-            )
+        if hang := self._open:
+            seconds = hang.seconds + (now - self._ticked_at) * bool(own.seconds)
+            is_over = has_moved and self._is_own
+            self._learn(replace(hang, seconds=seconds, is_over=is_over), is_news=is_over)
         self._ticked_at = now
         is_unreachable = now - self._store_answered_at > self._roll.seconds_to_answer
         if own.is_overdue and not self._open and (not exchange or is_unreachable):
@@ -80,7 +73,7 @@ class HangWatch:
     def close(self, *, has_finished: bool) -> None:
         if has_finished:
             self._session.standstill = None
-        if (hang := self._known.get(self._open or 0)) and (has_finished or self._has_moved()):
+        if (hang := self._open) and (has_finished or self._has_moved()):
             self._learn(replace(hang, is_over=True), is_news=False)
 
     def _age(self) -> float:
@@ -114,7 +107,7 @@ class HangWatch:
         """`is_news` on the one rank that is to print it."""
         is_new, folder = hang.number not in self._known, self._reporter.folder
         self._known = dict([*(self._known | {hang.number: hang}).items()][-_MOST_HANGS:])
-        self._open, self._is_own = (None, False) if hang.is_over else (hang.number, self._is_own)
+        self._open, self._is_own = (None, False) if hang.is_over else (hang, self._is_own)
         self._session.hangs = list(self._known.values())
         if is_new or hang.is_over:
             self._reporter.hurry()
@@ -126,10 +119,5 @@ class HangWatch:
                     hang=partial(write_hang_file, folder, identity.id, identity.rank, details)
                 )
         if is_news:
-            self._terminal.start(
-                **{
-                    str(hang.is_over): partial(
-                        sound_alarm, hang, self._age(), folder.location if folder else None
-                    )
-                }
-            )
+            alarm = partial(sound_alarm, hang, self._age(), folder.location if folder else None)
+            self._terminal.start(**{"end" if hang.is_over else "start": alarm})

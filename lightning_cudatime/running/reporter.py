@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from math import inf
-from typing import NamedTuple
 
 from lightning_cudatime import streams
 from lightning_cudatime.analysis import analyze
@@ -51,21 +50,6 @@ _SHARE_TO_ANNOUNCE, _LEAST_TIMES_TO_ANNOUNCE = 0.2, 2
 _MOST_RANKS_TO_SUM_UP_EPOCHS = 1024
 # After so many, one epoch a second on average, or a run of tiny epochs would do little else.
 _FREE_EPOCHS = 8
-
-
-class Ending(NamedTuple):
-    status: str
-    cause: str | None
-    prints: bool
-
-    @classmethod
-    def of(cls, error: BaseException | None) -> Ending:
-        if error is None:
-            return cls("finished", None, prints=True)
-        # Its message may hold the user's data. And the table would be in a traceback's way.
-        return cls(
-            "interrupted", type(error).__name__, isinstance(error, KeyboardInterrupt | SystemExit)
-        )
 
 
 class Reporter:
@@ -118,16 +102,18 @@ class Reporter:
             self._saver.save(own, self.summary(own), whole=False)
             self._saver.wait_briefly()
 
-    def finish(self, ending: Ending) -> Summary | None:
-        if self._has_ended:
-            return None
+    def finish(self, error: BaseException | None) -> Summary | None:
         self._has_ended = True
-        own = self._failures.run(SUMMARY, take_snapshot, self._session, ending.status, ending.cause)
+        # Only the error's type is kept, since its message may hold the user's data.
+        ending = ("finished", None) if error is None else ("interrupted", type(error).__name__)
+        own = self._failures.run(SUMMARY, take_snapshot, self._session, *ending)
         summary = self._failures.run(SUMMARY, self.summary, own)
         if self._saver and own and (self._has_dirpath or not _is_one_prediction(own)):
             self._failures.run(SAVING, self._saver.save, own, summary if self._leads else None)
             self._failures.run(SAVING, self._saver.wait_at_the_end, own)
-        is_told = own and not _is_one_prediction(own) and ending.prints and self._prints
+        # The table would be in a traceback's way.
+        has_traceback = not isinstance(error, KeyboardInterrupt | SystemExit | None)
+        is_told = own and not _is_one_prediction(own) and self._prints and not has_traceback
         if is_told and summary and (summary.stages or summary.hangs):  # The Tuner's have none.
             self._failures.run(PRINTING, self._print, summary)
         return summary
@@ -186,10 +172,8 @@ class Reporter:
         """A trace's answer is passed on at once. Rank 0 then looks for the others' at each tick."""
         tracing, now = self._session.tracer.result, self._session.recorder.age() / 1e9
         if tracing is not self._tracing:
-            self._tracing, self._hurries_until = (
-                tracing,
-                now + _MOST_SECONDS_FOR_ANSWERS * self._leads,
-            )
+            self._tracing = tracing
+            self._hurries_until = now + _MOST_SECONDS_FOR_ANSWERS * self._leads
             return True
         is_done = not (tracing and self.latest) or is_answered(self.latest, tracing.order.id)
         return now < self._hurries_until and not is_done
@@ -210,8 +194,8 @@ class Reporter:
             if (finding.share > _SHARE_TO_ANNOUNCE or is_urgent(finding))
             and finding.evidence.get("times", inf) >= _LEAST_TIMES_TO_ANNOUNCE
             and finding.subject not in self._told
-            and "groups"
-            not in finding.evidence  # A hang has been printed by the rank that found it.
+            # A hang has been printed by the rank that found it.
+            and "groups" not in finding.evidence
         }
         if news and not self._has_ended:
             self._told.update(news)

@@ -35,7 +35,7 @@ from lightning_cudatime.options import Options
 from lightning_cudatime.running.hang_watch import HangWatch
 from lightning_cudatime.running.monitor import BlockingCall, Monitor
 from lightning_cudatime.running.orders import Orders
-from lightning_cudatime.running.reporter import Ending, Reporter
+from lightning_cudatime.running.reporter import Reporter
 from lightning_cudatime.running.trace_reader import TraceReader
 from lightning_cudatime.storage.names import new_run_id
 
@@ -136,17 +136,16 @@ class Run:
         self.session.recorder.read_finished_marks()
         return self.failures.run(SUMMARY, lambda: self.reporter.summary(self.reporter.snapshot()))
 
-    def close(self, ending: Ending) -> Summary | None:
+    def close(self, error: BaseException | None) -> Summary | None:
         """After an exception it waits for neither the device nor other ranks."""
-        if ending.status == "finished":
+        if error is None:
             self.failures.run(TRACING, self.session.tracer.finish)
             self.failures.run(TRACING, self._trace_reader.wait)
         self.failures.run(THE_REST, self.monitor.stop)
         if self._hang_watch:
-            has_finished = ending.status == "finished"
-            self.failures.run(THE_REST, self._hang_watch.close, has_finished=has_finished)
+            self.failures.run(THE_REST, self._hang_watch.close, has_finished=error is None)
         self.failures.run(THE_REST, self.session.close)
-        return self.reporter.finish(ending)
+        return self.reporter.finish(error)
 
     def _add_time_remaining(self, totals: Totals) -> None:
         self._renew_forecast()

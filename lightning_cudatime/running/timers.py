@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from lightning_cudatime.failures import THE_REST, TRACING, Failures, warn
 from lightning_cudatime.model.schema import Summary
@@ -68,6 +68,11 @@ class SelfClosingTimer(Timer, Generic[A]):
 
     _adapter: A | None = None
     _error_at_exit: BaseException | None = None  # How a run has ended that nothing has closed
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as in that of a model that holds the timer, is closed and has no summary."""
+        left_out = "_adapter", "_last_summary"
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     def _current_run(self) -> Run | None:
         return self._adapter.run if self._adapter else None

@@ -20,7 +20,6 @@ from lightning_cudatime.model.phases import SeriesKey
 from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.options import Options
 from lightning_cudatime.private_names import IF_PRESENT
-from lightning_cudatime.running.reporter import Ending
 from lightning_cudatime.running.run import Plan, Run, start_run
 
 if TYPE_CHECKING:
@@ -115,7 +114,7 @@ class TrainerAdapter:
     def close(self, error: BaseException | None) -> Summary | None:
         self.failures.run(TIMING, self._write_rows)
         self.failures.run(TIMING, self._note_step_settings)
-        return self.run.close(Ending.of(error))
+        return self.run.close(error)
 
     def _attach_timing(self) -> None:
         self._session.validation_schedule = of_trainer.validation_schedule(self._trainer)

@@ -28,7 +28,6 @@ from lightning_cudatime.model.keys import epoch_values, row_values
 from lightning_cudatime.model.schema import METRICS, TRANSFORMERS, Summary
 from lightning_cudatime.options import Options
 from lightning_cudatime.private_names import IF_PRESENT
-from lightning_cudatime.running.reporter import Ending
 from lightning_cudatime.running.run import Plan, Run, start_run
 
 OnError = Callable[[BaseException], None]
@@ -121,7 +120,7 @@ class TrainerAdapter:
     def close(self, error: BaseException | None) -> Summary | None:
         self.failures.run(TIMING, self._marker.stop_loop)
         self.failures.run(TIMING, self._write_rows)
-        return self.run.close(Ending.of(error))
+        return self.run.close(error)
 
     def _attach(self) -> None:
         trainer, session, marker = self._trainer, self._session, self._marker

@@ -84,11 +84,6 @@ class CudaIterationCallback(SelfClosingTimer[TrainerAdapter], TrainerCallback):
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._close(None)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy has no run under way, and no summary."""
-        left_out = "_adapter", "_last_summary"
-        return {name: value for name, value in vars(self).items() if name not in left_out}
-
     def _start(self, failures: Failures) -> TrainerAdapter | None:
         return TrainerAdapter.start(_calling_trainer(), self._options, failures, self._close)
 

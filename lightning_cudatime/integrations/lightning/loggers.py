@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_SAVES = 1.0
 
 
-class LoggerWriter(Patch[Callable[[int, bool], int]]):
+class LoggerWriter(Patch[None]):
     """It writes the timer's own rows, and stands in for `log_metrics` to see Lightning's."""
 
     def __init__(
@@ -39,13 +39,13 @@ class LoggerWriter(Patch[Callable[[int, bool], int]]):
         `place_row` is given the step of each of Lightning's rows, and whether the row is there
         only for the timer's keys. It gives the step for the row.
         """
-        self.failures, self._epoch_keys = failures, epoch_keys
+        self.failures, self._epoch_keys, self._place_row = failures, epoch_keys, place_row
         self.domain = Domain(f"writing to {type(logger).__name__}", owner=id(logger))
         self.saves_for_timer = False
         self._carries_step_on, self._spell = carries_step_on, spell
         self._last_step: int | None = None
         self._next_save = monotonic()
-        super().__init__(until, logger, "log_metrics", place_row)
+        super().__init__(until, logger, "log_metrics", observer=None)
         _Save(until, logger, "save", self)
 
     def write(self, values: Mapping[str, float], step: int) -> None:
@@ -82,7 +82,7 @@ class LoggerWriter(Patch[Callable[[int, bool], int]]):
                     key if key in users else self._spell(key): it for key, it in metrics.items()
                 }
                 self.saves_for_timer = not users.keys() - {"epoch"}
-            named["step"] = self._observer(named["step"], self.saves_for_timer)
+            named["step"] = self._place_row(named["step"], self.saves_for_timer)
         if (step := args[1] if len(args) > 1 else named.get("step")) is not None:
             self._last_step = step
         return users

@@ -17,19 +17,19 @@ from lightning_cudatime.reports import inspection
 from lightning_cudatime.reports.asking import ask_for_a_trace
 from lightning_cudatime.reports.outline import basis_of_shares
 from lightning_cudatime.reports.terminal import say, with_bar
-from lightning_cudatime.storage.files import File
+from lightning_cudatime.storage.files import File, ForeignFileError
 from lightning_cudatime.storage.saved_run import open_run
-from lightning_cudatime.storage.trace_file import ForeignTraceError, find_traces, read_trace
+from lightning_cudatime.storage.trace_file import find_traces, read_trace
 from lightning_cudatime.words import counted
 
 
 def inspect(locations: list[str], only_json: bool) -> int:
     files = [file for location in locations for file in find_traces(location)]
-    traces, skipped = dict[File, Trace](), list[ForeignTraceError]()
+    traces, skipped = dict[File, Trace](), list[ForeignFileError]()
     for file in with_bar(files, "Reading traces"):
         try:
             traces[file] = _read(file)
-        except ForeignTraceError as error:
+        except ForeignFileError as error:
             if len(files) == len(locations):  # It was named, and not just found in a folder.
                 raise
             skipped.append(error)

@@ -7,7 +7,6 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from io import BytesIO
 from posixpath import basename, dirname, join
 from typing import IO, Any
 
@@ -15,6 +14,10 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_cudatime.errors import BadFileError
+
+
+class ForeignFileError(BadFileError):
+    """It may be sound, but is certainly another program's."""
 
 
 def refuse_archive(stream: IO[bytes]) -> None:
@@ -75,18 +78,20 @@ class File:
         for path, _, files in self.system.walk(self.path):
             yield File(self.system, path), files
 
-    def open(self, most_mib: int) -> IO[bytes]:
+    def read(self, most_mib: int) -> bytes:
         """Raises ValueError if it is larger."""
         self.system.invalidate_cache()  # A running job replaces its files.
         if self.system.size(self.path) > most_mib << 20:
             raise ValueError(f"it is past the limit of {most_mib} MiB")
         # In one request, as an object store fails a read of a file that was replaced in between.
-        return BytesIO(self.system.cat_file(self.path))
+        return bytes(self.system.cat_file(self.path))
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
         """Puts this file's name to the cause that a ValueError gives."""
         try:
             yield
+        except BadFileError:  # It has a name already.
+            raise
         except ValueError as error:
             raise BadFileError(self, error) from error

@@ -7,6 +7,7 @@ from time import monotonic, sleep
 from typing import NamedTuple
 
 from lightning_cudatime.errors import BadFileError
+from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.storage import names
 from lightning_cudatime.storage.run_folder import seconds_between_uploads
 from lightning_cudatime.storage.saved_run import SavedRun, open_run
@@ -42,8 +43,7 @@ def follow(location: str, method: str | None) -> Iterator[Look]:
         now = monotonic()
         if (new := run and _state(run)) != state:
             state, changed_at = new, now
-        silence = max(now - changed_at - _gap(run), 0.0)
-        is_last = bool(run) and silence >= _patience(run)
+        silence, is_last = _silence(run.summary, now - changed_at) if run else (0.0, False)
         yield Look(run, silence, is_last)
         if is_last:
             return
@@ -51,21 +51,14 @@ def follow(location: str, method: str | None) -> Iterator[Look]:
 
 
 def _state(run: SavedRun) -> object:
-    return (
-        run.summary.id,
-        run.summary.status,
-        run.summary.run["wall"],
-        *(it.snapshot.wall for it in run.ranks),
-    )
+    walls = [rank.snapshot.wall for rank in run.ranks]
+    return run.summary.id, run.summary.status, run.summary.run["wall"], walls
 
 
-def _gap(run: SavedRun | None) -> float:
-    """A folder that looks like a disk here may be a mounted bucket."""
-    if not run or run.summary.status != "running":
-        return 0.0
-    return seconds_between_uploads(run.summary.run["wall"])
-
-
-def _patience(run: SavedRun | None) -> float:
-    status = run.summary.status if run else "running"
-    return {"running": _MOST_SILENT_SECONDS, "interrupted": _SECONDS_FOR_A_RESTART}.get(status, 0.0)
+def _silence(summary: Summary, unchanged: float) -> tuple[float, bool]:
+    """Of a run that has not changed for so many seconds, and whether to stop following it."""
+    if summary.status != "running":
+        return unchanged, summary.status != "interrupted" or unchanged >= _SECONDS_FOR_A_RESTART
+    # A folder that looks like a disk here may be a mounted bucket.
+    silence = max(unchanged - seconds_between_uploads(summary.run["wall"]), 0.0)
+    return silence, silence >= _MOST_SILENT_SECONDS

@@ -25,10 +25,10 @@ def write_hang_file(folder: RunFolder, run_id: str, rank: int, details: HangFile
 def with_later_hang(snapshot: RankSnapshot, file: File) -> RankSnapshot:
     """A rank that was killed before its next save has its hang only in that file."""
     with file.blamed():
-        details = documents.convert(documents.parse(file.open(_MOST_MIB).read()), HangFile)
+        details = documents.convert(documents.parse(file.read(_MOST_MIB)), HangFile)
     known = snapshot.hangs or []
-    is_known = any(it.number == details.hang.number for it in known) if details.hang else True
-    if not details.hang or is_known or snapshot.status == "finished":
+    numbers = {hang.number for hang in known}
+    if not details.hang or details.hang.number in numbers or snapshot.status == "finished":
         return snapshot
     # If the rank has gone on since, it has saved again.
     is_over = (

@@ -66,16 +66,14 @@ class RankFile:
             if not (header and lines):
                 return None
             snapshot = records.decode(lines[-1], RankSnapshot)
-            wholes = (
-                it.device[ITERATION] for it in snapshot.totals.values() if ITERATION in it.device
-            )
             if file.name != names.rank_file(header.id, header.rank):
                 raise ValueError(f"it holds rank {header.rank} of the run {header.id}")
             if not 0 <= header.rank == snapshot.rank < snapshot.world_size:
                 raise ValueError("it is damaged: its records disagree on their rank")
             if not 0 <= header.began + snapshot.wall < 1 << 63:
                 raise ValueError("it is damaged: the time of its last save is no date")
-            bins = (it for whole in wholes for it in whole.bins.items())
+            wholes = (totals.device.get(ITERATION) for totals in snapshot.totals.values())
+            bins = (it for whole in wholes if whole for it in whole.bins.items())
             if not all(0 <= index < BINS and count > 0 for index, count in bins):
                 raise ValueError("it is damaged: a histogram has a bin that does not exist")
             return cls(file, header, snapshot, is_torn)
@@ -113,9 +111,8 @@ class RankFile:
                 kept = set(record.kept)
                 record.iterations[:0] = [it for it in earlier.iterations if it.index in kept]
             stages[record.stage] = record
-        with self.file.blamed():
-            for record in stages.values():
-                _check_marks(record)
+        for record in stages.values():
+            _check_marks(self.file, record)
         return stages
 
     def tracks(self) -> dict[str, list[tuple[int, float]]]:
@@ -133,20 +130,19 @@ class RankFile:
 def _scan(file: File, wanted: type) -> tuple[Header | None, list[bytes], bool]:
     """The header, the lines of one kind, and whether the last record is torn."""
     header, lines = None, []
-    with file.open(records.MOST_FILE_MIB) as stream:
-        try:
-            for kind, line in records.lines(stream):
-                if header is None:
-                    documents.check_format(document := documents.parse(line))
-                    header = documents.convert(document, Header)
-                elif kind == RECORD_KINDS[wanted]:
-                    lines.append(line)
-        except EOFError:
-            return header, lines, True
+    try:
+        for kind, line in records.lines(file.read(records.MOST_FILE_MIB)):
+            if header is None:
+                documents.check_format(document := documents.parse(line))
+                header = documents.convert(document, Header)
+            elif kind == RECORD_KINDS[wanted]:
+                lines.append(line)
+    except EOFError:
+        return header, lines, True
     return header, lines, False
 
 
-def _check_marks(marks: Marks) -> None:
+def _check_marks(file: File, marks: Marks) -> None:
     columns, callees = set(range(len(marks.columns))), set(range(len(marks.payers)))
     phases = {it for it in columns if not marks.columns[it].startswith(REGION_PREFIX)}
     for iteration in marks.iterations:
@@ -156,4 +152,6 @@ def _check_marks(marks: Marks) -> None:
             or not (its_columns <= columns and its_columns & phases)
             or not {callee for callee, _, _ in iteration.calls} <= callees
         ):
-            raise ValueError(f"it is damaged: iteration {iteration.index} has unknown marks")
+            raise BadFileError(
+                file, f"it is damaged: iteration {iteration.index} has unknown marks"
+            )

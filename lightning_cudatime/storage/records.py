@@ -9,7 +9,8 @@ import gzip
 import re
 import zlib
 from collections.abc import Iterator
-from typing import IO, Any, TypeVar
+from io import BytesIO
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -58,17 +59,13 @@ def _ungrouped(record: dict[str, Any]) -> dict[str, Any]:
     return record | own | report | {"totals": own.get("stages", {})}
 
 
-def lines(file: IO[bytes]) -> Iterator[tuple[str, bytes]]:
+def lines(data: bytes) -> Iterator[tuple[str, bytes]]:
     """Each record's kind and line. Raises EOFError at a torn one, and ValueError at a bad one."""
-    unread, total = b"", 0
-    while unread := unread or file.read(_CHUNK):
-        if (
-            total
-            and unread[0] == 0
-            and not (unread + file.read(MOST_RECORD_MIB << 20)).strip(b"\0")
-        ):
+    stream, total = BytesIO(data), 0
+    while (start := stream.tell()) < len(data):
+        if start and data[start] == 0 and not data[start:].strip(b"\0"):
             raise EOFError  # After a power failure, a file can end in zeros.
-        line, unread = _inflate(unread, file)
+        line = _inflate(stream)
         if (total := total + len(line)) > MOST_FILE_MIB << 20:
             raise ValueError(f"its records are past the limit of {MOST_FILE_MIB} MiB in all")
         if not (kind := _KIND.match(line)):
@@ -76,13 +73,12 @@ def lines(file: IO[bytes]) -> Iterator[tuple[str, bytes]]:
         yield kind[1].decode(), line
 
 
-def _inflate(unread: bytes, file: IO[bytes]) -> tuple[bytes, bytes]:
-    """One member, and what was read beyond it."""
+def _inflate(stream: BytesIO) -> bytes:
+    """One member. The stream is left at the next."""
     member, line, limit = zlib.decompressobj(_GZIP), bytearray(), MOST_RECORD_MIB << 20
     while not member.eof:
-        if not (chunk := unread or file.read(_CHUNK)):
+        if not (chunk := stream.read(_CHUNK)):
             raise EOFError
-        unread = b""
         try:
             line += member.decompress(chunk, limit + 1 - len(line))
         except zlib.error as error:
@@ -91,4 +87,5 @@ def _inflate(unread: bytes, file: IO[bytes]) -> tuple[bytes, bytes]:
             ) from error
         if len(line) > limit:
             raise ValueError(f"a record is past the limit of {MOST_RECORD_MIB} MiB")
-    return bytes(line), member.unused_data
+    stream.seek(stream.tell() - len(member.unused_data))
+    return bytes(line)

@@ -81,10 +81,10 @@ def _summary_of(found: Found, ranks: Sequence[RankFile]) -> Summary:
     snapshots, files = [], {*ranks[0].file.folder.names()} if ranks else set()
     for rank in ranks:
         name = names.hang_file(rank.header.id, rank.rank)
-        has_hung = name in files
-        snapshots.append(
-            with_later_hang(rank.snapshot, rank.file.folder / name) if has_hung else rank.snapshot
-        )
+        if name in files:
+            snapshots.append(with_later_hang(rank.snapshot, rank.file.folder / name))
+        else:
+            snapshots.append(rank.snapshot)
     try:
         return checked(current_summary(found.summary, snapshots))
     except (ArithmeticError, LookupError, ValueError) as error:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from lightning_cudatime.errors import BadFileError
 from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.storage import names
-from lightning_cudatime.storage.files import File
-from lightning_cudatime.storage.summary_file import ForeignFileError, read_summary
+from lightning_cudatime.storage.files import File, ForeignFileError
+from lightning_cudatime.storage.summary_file import read_summary
 from lightning_cudatime.words import counted
 
 _MOST_OTHERS_NAMED = 3
@@ -97,16 +97,10 @@ def _rank_files(folder: File, files: Iterable[str]) -> dict[str, list[File]]:
 
 
 def _summary_of(run_id: str, folder: File, files: list[str]) -> tuple[File, Summary] | None:
-    for file, summary in _summaries_latest_first(folder, files):
-        if summary.id <= run_id:
-            return (file, summary) if summary.id == run_id else None
+    latest = [names.SUMMARY] if names.SUMMARY in files else []
+    for name in latest + names.earlier_summaries(files):
+        # An earlier one may be whatever was called summary.json before a run came.
+        with suppress(ForeignFileError if name == names.SUMMARY else BadFileError):
+            if (summary := read_summary(folder / name)).id <= run_id:
+                return (folder / name, summary) if summary.id == run_id else None
     return None
-
-
-def _summaries_latest_first(folder: File, files: list[str]) -> Iterator[tuple[File, Summary]]:
-    if names.SUMMARY in files:
-        with suppress(ForeignFileError):
-            yield folder / names.SUMMARY, read_summary(folder / names.SUMMARY)
-    for name in names.earlier_summaries(files):
-        with suppress(BadFileError):  # Whatever was called summary.json before a run came
-            yield folder / name, read_summary(folder / name)

@@ -1,22 +1,18 @@
 """A summary as JSON, and back."""
 
 import json
+from io import BytesIO
 
 import msgspec
 
-from lightning_cudatime.errors import BadFileError
 from lightning_cudatime.model.phases import ITERATION
 from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.storage import documents
-from lightning_cudatime.storage.files import File, refuse_archive
+from lightning_cudatime.storage.files import File, ForeignFileError, refuse_archive
 
 MOST_SUMMARY_MIB = 256  # A rank takes about 5 kB.
 _MOST_RANKS_TO_INDENT = 64  # Nobody reads more by eye.
 _MOST_BYTES_TO_PARSE_UNSEEN = 1 << 20  # Parsed JSON can take fifty times its size.
-
-
-class ForeignFileError(BadFileError):
-    """It is large, and certainly another program's."""
 
 
 def is_ours(data: bytes) -> bool:
@@ -34,13 +30,11 @@ def as_json(summary: Summary) -> str:
 
 def read_summary(file: File) -> Summary:
     with file.blamed():
-        stream = file.open(MOST_SUMMARY_MIB)
-        data = stream.read()
+        data = file.read(MOST_SUMMARY_MIB)
         if not data.startswith(b"{"):
-            refuse_archive(stream)
-    if len(data) > _MOST_BYTES_TO_PARSE_UNSEEN and not is_ours(data):
-        raise ForeignFileError(file, "it was not written by lightning-cudatime")
-    with file.blamed():
+            refuse_archive(BytesIO(data))
+        if len(data) > _MOST_BYTES_TO_PARSE_UNSEEN and not is_ours(data):
+            raise ForeignFileError(file, "it was not written by lightning-cudatime")
         documents.check_format(document := documents.parse(data))
         return checked(documents.convert(document, Summary))
 

@@ -23,7 +23,7 @@ from lightning_cudatime.model.kineto import (
     Recording,
 )
 from lightning_cudatime.storage import names
-from lightning_cudatime.storage.files import File, refuse_archive
+from lightning_cudatime.storage.files import File, ForeignFileError, refuse_archive
 
 MOST_GIB = 4  # Unpacked. Reading takes up to three times a trace's size in memory.
 
@@ -51,14 +51,6 @@ _DOCUMENT = msgspec.json.Decoder(_Document | list[msgspec.Raw], strict=False)
 _EVENT = msgspec.json.Decoder(Event, strict=False)
 
 
-class ForeignTraceError(BadFileError):
-    """It is sound, but another program's."""
-
-
-class _NotJsonError(Exception):
-    """As its first bytes show."""
-
-
 def find_traces(location: str) -> list[File]:
     """That file, or the JSON files in that folder, or else the traces below it."""
     path = File.at(location)
@@ -78,14 +70,12 @@ def read_trace(file: File) -> Recording:
     """With only the events that have a length. Raises OSError, or BadFileError."""
     try:
         with file.blamed(), file.system.open(file.path, "rb") as stream:
-            recording = parse(_unpacked(stream, file.system.size(file.path)))
-    except _NotJsonError:
-        raise ForeignTraceError(file, "it is not JSON, and so no trace of torch.profiler") from None
+            recording = parse(_unpacked(file, stream))
     except MemoryError:
         raise BadFileError(file, "there is not enough memory to read it") from None
     if not (recording and any(event.category in _TELLING for event in recording.events)):
         cause = "it is not a trace of torch.profiler, or an empty one: it has no operator or kernel"
-        raise ForeignTraceError(file, cause)
+        raise ForeignFileError(file, cause)
     if recording.placement.rank is None and (named := _RANK_IN_A_NAME.search(file.name)):
         recording.placement.rank = int(named[1])
     return recording
@@ -138,7 +128,8 @@ def _mended(data: bytes) -> bytes:
     return _NO_VALUE.sub(b'": null', data.translate(_CONTROLS_TO_SPACES))
 
 
-def _unpacked(stream: IO[bytes], size: int) -> bytes:
+def _unpacked(file: File, stream: IO[bytes]) -> bytes:
+    size = file.system.size(file.path)
     is_packed = stream.read(2) == b"\x1f\x8b"
     stream.seek(0)
     reader = gzip.GzipFile(fileobj=stream) if is_packed else stream
@@ -146,7 +137,7 @@ def _unpacked(stream: IO[bytes], size: int) -> bytes:
         start = reader.read(_START)
         if start.decode(json.detect_encoding(start), "replace").lstrip()[:1] not in "[{":
             refuse_archive(stream)
-            raise _NotJsonError
+            raise ForeignFileError(file, "it is not JSON, and so no trace of torch.profiler")
         reader.seek(0)
         data = reader.read(_MOST_BYTES_UNCOUNTED if is_packed else 0)
         if is_packed:  # gzip does not store a size this large, so it is counted and not kept.

@@ -45,27 +45,22 @@ def _await_answer(run: SavedRun, folder: RunFolder, order: str, location: str) -
     start = heard = monotonic()
     while not is_answered(run.summary, order):
         wall, now = run.summary.run["wall"], monotonic()
-        if run.summary.status != "running":
-            if _has_own_answer(run, order):
-                break
+        has_ended = run.summary.status != "running"
+        hangs = any(finding.kind == "hang" for finding in run.summary.findings)
+        is_stuck = hangs or now - heard > _MOST_SILENT_SECONDS
+        tracing = run.summary.ranks[0].tracing
+        if (has_ended or is_stuck) and tracing and tracing.order.id == order:
+            break  # Rank 0's answer must do, as the others' will not come.
+        if has_ended:
             raise CommandError(f"the job ended before it could be traced. {_INSTEAD}")
         if now - start > _SECONDS_TO_TAKE_IT and folder.has(names.request_file(order)):
             raise CommandError(
                 f"the job has not taken the request in {_SECONDS_TO_TAKE_IT} s. It may have been "
                 "killed, or run a release that takes none."
             )
-        if now - heard > _MOST_SILENT_SECONDS or any(
-            it.kind == "hang" for it in run.summary.findings
-        ):
-            if _has_own_answer(run, order):
-                break
+        if is_stuck:
             raise CommandError("the job has taken the request, but has since hung or been killed")
         sleep(_POLL_SECONDS)
         run = open_run(location)
         heard = heard if run.summary.run["wall"] == wall else monotonic()
     return run
-
-
-def _has_own_answer(run: SavedRun, order: str) -> bool:
-    """Rank 0's, if the others' will not come."""
-    return bool((tracing := run.summary.ranks[0].tracing) and tracing.order.id == order)

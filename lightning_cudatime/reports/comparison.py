@@ -36,14 +36,16 @@ class Change:
     noise: float | None  # None if a run is too short to tell
 
     @classmethod
-    def of(cls, before: Distribution | None, after: Distribution | None) -> Change:
+    def of(
+        cls, before: Distribution | None, after: Distribution | None, *, factor: float = 1.0
+    ) -> Change:
         means = [times.steady_mean if times else 0.0 for times in (before, after)]
         noises = [times.steady_noise if times else 0.0 for times in (before, after)]
-        return cls.between(means, noises)
+        return cls.between(means, noises, factor)
 
     @classmethod
     def between(
-        cls, means: Sequence[float], noises: Sequence[float | None], factor: float = 1.0
+        cls, means: Sequence[float], noises: Sequence[float | None], factor: float
     ) -> Change:
         """AFTER's mean and noise are multiplied by `factor`."""
         before, after = means[0], factor * means[1]
@@ -119,8 +121,7 @@ class Comparison:
 
     def _of_same_work(self) -> Change:
         old, new = (stage.phases[ITERATION] for stage in self.stages[self.main_stage])
-        means, noises = (old.steady_mean, new.steady_mean), (old.steady_noise, new.steady_noise)
-        return Change.between(means, noises, self._work_factor())
+        return Change.of(old, new, factor=self._work_factor())
 
     def _without_stalls(self, factor: float = 1.0) -> Change | None:
         """If a run has any. A few long ones make noise enough to hide all else."""
@@ -247,11 +248,9 @@ def _sample_rate(summary: Summary, stage: StageSummary) -> float | None:
 
 
 def _gpu_busy(stage: StageSummary) -> str:
-    return (
-        f"not known ({stage.gpu_busy_reason})"
-        if stage.gpu_busy is None
-        else f"{stage.gpu_busy:.0%}"
-    )
+    if stage.gpu_busy is None:
+        return f"not known ({stage.gpu_busy_reason})"
+    return f"{stage.gpu_busy:.0%}"
 
 
 def _outcome(change: Change) -> str:
@@ -320,7 +319,7 @@ def _percent(part: float, whole: float, sign: str) -> str:
 
 def _setup(summary: Summary, stage: StageSummary) -> dict[str, str]:
     loaders = stage.input.loaders
-    sizes = [loader.batch_size for loader in loaders if loader.batch_size]
+    sizes = _batch_sizes(stage)
     if not sizes and stage.batch_size:  # The mean would differ with a short last batch.
         sizes = [round(stage.batch_size)]
     # A device is "cpu", or "cuda:0" and its model.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from datetime import datetime, timezone
 from statistics import fmean
+from time import time
 
 from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
-from rich.table import Column
+from rich.table import Column, Table
 
 from lightning_cudatime.model.phases import ITERATION, PHASES, SYNC
 from lightning_cudatime.model.schema import RankRow, Summary
@@ -25,12 +25,8 @@ _NOTICEABLE_SILENCE_SECONDS = 10.0
 
 
 def show(looks: Iterable[Look], location: str) -> None:
-    console = Console()
-    last = (
-        _on_a_screen(looks, location, console)
-        if console.is_terminal
-        else _in_lines(looks, location)
-    )
+    display = _on_a_screen if Console().is_terminal else _in_lines
+    last = display(looks, location)
     if last and last.run:
         print(as_text(last.run.summary), end="", flush=True)
         silence = _silence(last) if last.run.summary.status == "running" else None
@@ -38,9 +34,9 @@ def show(looks: Iterable[Look], location: str) -> None:
             say("", *remarks)
 
 
-def _on_a_screen(looks: Iterable[Look], location: str, console: Console) -> Look | None:
+def _on_a_screen(looks: Iterable[Look], location: str) -> Look | None:
     look = None
-    with Live(console=console, auto_refresh=False, transient=True) as live:
+    with Live(console=Console(), auto_refresh=False, transient=True) as live:
         for look in looks:
             screen = _Screen()
             if look.run:
@@ -147,8 +143,7 @@ class _Screen(Sheet):
 
     def _add_phases(self, summary: Summary, name: str) -> None:
         stage, now, busy = summary.stages[name], _now(summary, name), _busy_now(summary, name)
-        columns = (Column(it, width=10, justify="right") for it in ("now", "whole run"))
-        table = self.add_table(name, _NAME_WIDTH, *columns)
+        table = self._add_figures(name, "now", "whole run")
         for phase, depth in outline.SHOWN_PHASES.items():
             if (times := stage.phases.get(phase)) and PHASES[phase].parent != SYNC:
                 own = duration(now.get(phase, 0.0)) if now else ""
@@ -171,10 +166,7 @@ class _Screen(Sheet):
             works[row.rank] = times.get(ITERATION, 0.0) - times.get(SYNC, 0.0), times.get(SYNC, 0.0)
         slowest = sorted(works, key=lambda rank: -works[rank][0])[:_MOST_RANKS]
         stalest = max(ages, key=ages.__getitem__, default=slowest[0])
-        columns = (
-            Column(it, width=10, justify="right") for it in ("own work", "waiting", "figures of")
-        )
-        table = self.add_table("slowest ranks", _NAME_WIDTH, *columns)
+        table = self._add_figures("slowest ranks", "own work", "waiting", "figures of")
         hosts = {row.rank: row.host for row in summary.ranks}
         for rank in dict.fromkeys([*slowest, stalest]):
             age = f"{ages[rank]:,.0f} s ago" if rank in ages else "unknown"
@@ -183,12 +175,16 @@ class _Screen(Sheet):
         if missing := summary.world_size - len(summary.ranks):
             self.add_lines([f"{counted(missing, 'rank')} not yet heard of."], indent=2)
 
+    def _add_figures(self, title: str, *figures: str) -> Table:
+        columns = (Column(figure, width=10, justify="right") for figure in figures)
+        return self.add_table(title, _NAME_WIDTH, *columns)
+
 
 def _ages(run: SavedRun) -> dict[int, float]:
     """Of each rank's figures, in seconds. Ranks start together, so one file's date serves all."""
     if not run.ranks:
         return {}
-    now = datetime.now(timezone.utc).timestamp()
+    now = time()
     began = {file.rank: file.header.began / 1e9 for file in run.ranks}
     rows = (row for row in run.summary.ranks if row.as_of is not None)
     first = next(iter(began.values()))

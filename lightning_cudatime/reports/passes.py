@@ -15,7 +15,7 @@ SIDES: tuple[Side, ...] = ("host", "device")
 
 
 class Pass(NamedTuple):
-    """Through a phase or a region. Times are in nanoseconds from that side's start of it."""
+    """Through a phase or a region. Times are in nanoseconds."""
 
     name: str
     start: int
@@ -24,7 +24,8 @@ class Pass(NamedTuple):
     calls: dict[str, int]  # The host's time in callbacks and hooks, on a phase's last pass
 
 
-def passes(marks: Marks, iteration: MarkedIteration, side: Side) -> Iterator[Pass]:
+def passes(marks: Marks, iteration: MarkedIteration, side: Side, origin: int) -> Iterator[Pass]:
+    """`origin` is when that side starts the iteration."""
     calls: dict[int, dict[str, int]] = defaultdict(lambda: defaultdict(int))
     for callee, column, length in iteration.calls if side == "host" else ():
         calls[column][marks.payers[callee]] += length
@@ -34,7 +35,8 @@ def passes(marks: Marks, iteration: MarkedIteration, side: Side) -> Iterator[Pas
         name = marks.columns[span.column]
         start, end = span[1:3] if side == "host" else span[3:5]
         its_calls = calls.get(span.column, {}) if span is last[span.column] else {}
-        yield Pass(name, start, max(start, end), name.startswith(REGION_PREFIX), its_calls)
+        is_region = name.startswith(REGION_PREFIX)
+        yield Pass(name, origin + start, origin + max(start, end), is_region, its_calls)
 
 
 def in_lanes(regions: list[Pass]) -> list[list[Pass]]:

@@ -37,7 +37,7 @@ def as_html(summary: Summary) -> str:
 
 
 def news_as_text(summary: Summary, findings: Iterable[Finding], *last_lines: str) -> str:
-    sheet, basis = _SummarySheet(), outline.basis_of_shares(summary)
+    sheet, basis = Sheet(), outline.basis_of_shares(summary)
     sheet.add_findings("lightning-cudatime has found, so far", findings, basis)
     return sheet.rendered(*last_lines)
 

@@ -59,10 +59,7 @@ class _Process:
         for marks, iteration in kept:
             # The lead is known to some microseconds, and a viewer drops slices that overlap.
             start = max(self._offset + iteration.start + iteration.lead * (side == "device"), end)
-            placed = [
-                Pass(name, start + since, start + until, is_region, calls)
-                for name, since, until, is_region, calls in passes(marks, iteration, side)
-            ]
+            placed = list(passes(marks, iteration, side, start))
             end = max(it.end for it in placed if not it.is_region)
             seen = [it for it in placed if it.end > it.start]  # Viewers stack those of no length.
             regions += (it for it in seen if it.is_region)

@@ -61,7 +61,8 @@ class Events:
             (it for stage, its in blocks.items() if stage != self._stage for it in its),
             key=lambda it: it.start,
         )
-        yield from nlargest(_MOST_PAUSES, _pauses(own, others, snapshot.outside), _length)
+        pauses = _pauses(own, others, snapshot.outside)
+        yield from nlargest(_MOST_PAUSES, pauses, key=lambda pause: pause.length)
         for finding in self._summary.findings:
             if finding.kind == "hang":
                 line = f"hang: no progress for {duration(finding.cost)}"
@@ -106,7 +107,3 @@ def _pauses(
             what = f"starting the {cost.name} loader" if cost.kind == "loader_start" else cost.name
             lines.append(f"most likely in {what}")
         yield Event("pause", following.start * SECONDS - seconds, seconds, lines)
-
-
-def _length(event: Event) -> float:
-    return event.length

@@ -60,10 +60,7 @@ def _both_clocks(marks: Marks, iteration: MarkedIteration, *, has_device: bool) 
     lengths: dict[str, Counter[str]] = {}
     for side in SIDES[: 1 + has_device]:
         lead = iteration.lead * (side == "device")
-        placed = [
-            it._replace(start=it.start + lead, end=it.end + lead)
-            for it in passes(marks, iteration, side)
-        ]
+        placed = list(passes(marks, iteration, side, lead))
         for it in placed:
             lengths.setdefault(it.name, Counter())[side] += it.end - it.start
         rows[side] = [it for it in placed if not it.is_region]

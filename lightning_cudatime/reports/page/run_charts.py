@@ -101,7 +101,6 @@ def ranks_against_phases(summary: Summary, stage: str, ranks: Sequence[int]) -> 
         "text": figures,
         "texttemplate": "%{text}" * (len(rows) <= _MOST_RANKS_WITH_FIGURES),
         "hovertext": hovers,
-        "hoverinfo": "text",
         "colorscale": [[0, "#f3f4f6"], [1, full]],
         "showscale": False,
         "xgap": 1,
@@ -141,7 +140,6 @@ def iteration_times(summary: Summary, stage: str, rank: RankFile) -> Chart | Non
             f"{duration(edge(index + width))}"
             for index, count in counts.items()
         ],
-        "hoverinfo": "text",
         "marker": {"color": COLOURS["forward_time"]},
     }
     times = summary.stages[stage].phases[ITERATION]

@@ -56,7 +56,7 @@ def chart(
         "yaxis": axis | {"ticklabelstandoff": 6} | y,
     }
     return {
-        "data": traces,
+        "data": [{"hoverinfo": "text"} | trace for trace in traces],
         "layout": shared | layout,
         "key": [(colour, printable(it)) for colour, it in key],
     }
@@ -68,12 +68,7 @@ def titled(text: str, **axis: Any) -> Trace:
 
 def lying_bars(**trace: Any) -> Trace:
     """With `text` inside them, and `hovertext` on pointing."""
-    text = {
-        "textposition": "inside",
-        "insidetextanchor": "middle",
-        "textangle": 0,
-        "hoverinfo": "text",
-    }
+    text = {"textposition": "inside", "insidetextanchor": "middle", "textangle": 0}
     return {"type": "bar", "orientation": "h", **text, **trace}
 
 

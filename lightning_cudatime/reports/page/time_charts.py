@@ -128,7 +128,6 @@ def _bands(
         "yaxis": "y2",
         "marker": {"color": colour, "opacity": opacity},
         "hovertext": texts,
-        "hoverinfo": "text",
     }
 
 
@@ -141,7 +140,6 @@ def _markers(events: Sequence[Event], texts: list[str], colour: str) -> Trace:
         "mode": "markers",
         "marker": {"symbol": "triangle-down", "size": 10, "color": colour},
         "hovertext": texts,
-        "hoverinfo": "text",
     }
 
 
@@ -154,5 +152,4 @@ def _line(name: str, points: Points, colour: str, texts: list[str]) -> Trace:
         "marker": {"size": 3},
         "line": {"color": colour},
         "hovertext": [f"{name}: {text}" for text in texts],
-        "hoverinfo": "text",
     }

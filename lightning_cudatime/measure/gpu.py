@@ -26,13 +26,9 @@ _MOST_WAITING_SAMPLES = 5000
 class _Sample(NamedTuple):
     start: int
     end: int
+    margin: int  # By how much the driver's period may lie to either side
     share: float | None
     reading: Reading
-
-    @property
-    def margin(self) -> int:
-        """By how much the driver's period may lie to either side."""
-        return (self.end - self.start) // 2
 
 
 class GpuGauge:
@@ -61,15 +57,14 @@ class GpuGauge:
         elif self._nvml:
             self._read(self._nvml)
 
-    def busy_share(self, readings: Readings) -> tuple[float | None, str | None]:
-        """The share, or else why it is not known."""
-        obstacle = self._obstacle or readings.obstacle()
-        return (None, obstacle) if obstacle else (readings.busy_share(), None)
+    def obstacle(self, readings: Readings) -> str | None:
+        """Why their busy share is not known, if so."""
+        return self._obstacle or readings.obstacle()
 
     def steady(self, warm_ups: Mapping[SeriesKey, int]) -> Readings:
         with self._lock:
             self._assign()
-            return Readings.total(self._series[key].steady(it) for key, it in warm_ups.items())
+            return sum((self._series[key].steady(it) for key, it in warm_ups.items()), Readings())
 
     def since(self, series: SeriesKey, iteration: int) -> Readings:
         with self._lock:
@@ -105,7 +100,7 @@ class GpuGauge:
         with self._lock:
             if period and now - since <= _LONGEST_GAP_NANOSECONDS:
                 self._waiting += (
-                    _Sample(start, start + period, share, reading)
+                    _Sample(start, start + period, period // 2, share, reading)
                     for start, share in zip(starts, shares, strict=True)
                 )
             self._assign()
@@ -114,7 +109,7 @@ class GpuGauge:
         """The host may be seconds ahead, so a sample goes by where the device was at the time."""
         known_until = self._recorder.known_until()
         while self._waiting and self._waiting[0].end + self._waiting[0].margin <= known_until:
-            start, end, share, reading = sample = self._waiting.popleft()
-            if passage := self._recorder.passage_during(start, end, sample.margin):
-                readings = Readings.of(end - start, passage.iterations, share, *reading[1:])
+            start, end, margin, share, reading = self._waiting.popleft()
+            if passage := self._recorder.passage_during(start, end, margin):
+                readings = Readings.of(end - start, passage.iterations, share, reading)
                 self._series[passage.series].add(passage.first, start, readings)

@@ -6,10 +6,15 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import sqrt
+from operator import add
+from typing import TYPE_CHECKING
 
 from lightning_cudatime._core import OPENING_ITERATIONS
 from lightning_cudatime.model.phases import SECONDS
 from lightning_cudatime.model.schema import THROTTLES, GpuUse
+
+if TYPE_CHECKING:
+    from lightning_cudatime.measure.nvml import Reading
 
 # Fewer of NVML's samples, or samples of fewer iterations, may all be of one phase.
 _LEAST_SAMPLES, _LEAST_ITERATIONS = 5, 3
@@ -40,36 +45,19 @@ class Readings:
     limited: Counter[str] = field(default_factory=Counter)
 
     @classmethod
-    def of(
-        cls,
-        time: int,
-        iterations: float,
-        share: float | None,
-        is_shared: bool,
-        clock: int | None,
-        clock_limits: list[str],
-    ) -> Readings:
-        it = cls()
+    def of(cls, time: int, iterations: float, share: float | None, reading: Reading) -> Readings:
+        one = cls()
         if share is not None:
-            it = cls(1, time, iterations, time * share, time * share**2, time * is_shared)
-        if clock:
-            it.clocked, it.clock = time, time * clock
-            it.limited.update(dict.fromkeys(clock_limits, time))
-            if any(limit in THROTTLES for limit in clock_limits):
-                it.throttled, it.throttled_clock = it.clocked, it.clock
-        return it
+            one = cls(1, time, iterations, time * share, time * share**2, time * reading.is_shared)
+        if reading.clock:
+            one.clocked, one.clock = time, time * reading.clock
+            one.limited.update(dict.fromkeys(reading.limits, time))
+            if any(limit in THROTTLES for limit in reading.limits):
+                one.throttled, one.throttled_clock = one.clocked, one.clock
+        return one
 
-    @classmethod
-    def total(cls, parts: Iterable[Readings]) -> Readings:
-        total = cls()
-        for part in parts:
-            total.add(part)
-        return total
-
-    def add(self, other: Readings) -> None:
-        own = vars(self)
-        for name, amount in vars(other).items():
-            own[name] += amount
+    def __add__(self, other: Readings) -> Readings:
+        return Readings(*map(add, vars(self).values(), vars(other).values()))
 
     def obstacle(self) -> str | None:
         """Why these do not tell how busy the job keeps the card."""
@@ -111,9 +99,9 @@ class SeriesReadings:
 
     def add(self, iteration: int, start: int, readings: Readings) -> None:
         place = min(iteration, OPENING_ITERATIONS)
-        self._run[place].add(readings)
+        self._run[place] += readings
         if start >= self._epoch_start:  # An epoch's last samples are read after its end.
-            self._epoch[place].add(readings)
+            self._epoch[place] += readings
         self._recent.append((iteration, readings))
 
     def steady(self, warm_up: int) -> Readings:
@@ -128,4 +116,4 @@ class SeriesReadings:
 
 
 def _since(by_iteration: Iterable[tuple[int, Readings]], first: int) -> Readings:
-    return Readings.total(it for iteration, it in by_iteration if iteration >= first)
+    return sum((part for iteration, part in by_iteration if iteration >= first), Readings())

@@ -195,11 +195,9 @@ class Session:
         epoch = {key: self.named_totals(totals) for key, totals in parts}
         for series in self.recorder.copy_series() if self.is_cuda else ():
             if series.key in epoch:
-                share, _ = self.gpu.busy_share(
-                    self.gpu.take_epoch(series.key, self.warm_up(series))
-                )
-                if share is not None:
-                    epoch[series.key].gauges["gpu_busy"] = share_as_statistic(share)
+                readings = self.gpu.take_epoch(series.key, self.warm_up(series))
+                if not self.gpu.obstacle(readings):
+                    epoch[series.key].gauges["gpu_busy"] = share_as_statistic(readings.busy_share())
         for name, size in self.gauges.peaks().items():
             for totals in epoch.values():
                 totals.gauges[name] = Statistic(1, size, size, size)

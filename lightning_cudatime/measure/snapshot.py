@@ -126,7 +126,7 @@ class _Stage:
         self.steady_since = began + unsteady.warm_up_sum
         readings = session.gpu.steady(self._warm_ups)
         steady, recent = self._windows(readings)
-        gpu_busy, gpu_busy_reason = session.gpu.busy_share(readings)
+        obstacle = session.gpu.obstacle(readings)
         groups = [it.steady_groups(self._warm_ups[it.key], MOST_GROUPS) for it in loaders]
         noise = noise_of(groups)
         self.snapshot = StageSnapshot(
@@ -145,8 +145,8 @@ class _Stage:
             input=self._input,
             steady=steady,
             recent=recent,
-            gpu_busy=gpu_busy,
-            gpu_busy_reason=gpu_busy_reason,
+            gpu_busy=None if obstacle else readings.busy_share(),
+            gpu_busy_reason=obstacle,
             drift=drift_of(groups[0], recent) if len(loaders) == 1 else None,
             workers=session.workers.batch(name),
             padding=session.work.padding(self._warm_ups),
@@ -169,7 +169,7 @@ class _Stage:
                 awaits_pinning=shares[is_recent][1],
                 core_wait=core_wait,
                 core_use=core_use,
-                gpu=readings.use(is_known=session.gpu.busy_share(readings)[0] is not None),
+                gpu=readings.use(is_known=not session.gpu.obstacle(readings)),
             )
 
         digests = [series.digest(self._warm_ups[series.key]) for series in self._loaders]

@@ -118,8 +118,8 @@ class Bursts:
         series = max(own, key=_seconds)
         if stage != "train" and _seconds(series) < _WORTH_A_STAGE * sum(map(_seconds, all_series)):
             return
-        session, warm_up = self._session, self._session.warm_up(series)
-        window, _ = session.window(stage, [series.digest(warm_up)])
+        session = self._session
+        window, _ = session.steady_window(stage, [series])
         if not window or window.iterations < _LEAST_ITERATIONS:
             return
         iter_time = sum(times.device for times in window.legs.values())
@@ -130,9 +130,8 @@ class Bursts:
         waits = _seconds(series, DATA) >= _WORTH_A_LOOK * seconds  # Not diluted by a compilation
         loaders = session.inputs[stage].input().loaders
         ahead = sum((it.num_workers or 0) * (it.prefetch_factor or 1) for it in loaders)
-        latest = series.recent_digest(warm_up)
-        recent = session.window(stage, [latest])[0] if latest else None
-        drift = drift_of(series.steady_groups(warm_up, MOST_GROUPS), recent)
+        groups = series.steady_groups(session.warm_up(series), MOST_GROUPS)
+        drift = drift_of(groups, session.recent_window(series))
         now = drift.iter_time_after if drift else iter_time
         is_unseen = (stage, USUAL) not in session.stacks.samples and plan.bursts < _MOST_TRIES
         # The batches that workers make in advance may have hidden the first waits.

@@ -8,6 +8,7 @@ from time import process_time
 from lightning_cudatime.measure import system
 from lightning_cudatime.measure.track import Track
 from lightning_cudatime.model.phases import SECONDS
+from lightning_cudatime.model.schema import CoreUse
 
 _THREADS = Path("/proc/self/task")
 # A control group's quota and its period. The first has both under v2, and the others are v1's.
@@ -46,6 +47,7 @@ class CoreGauge:
             self._waited.add(age, waited)
             self._used.add(age, (process_time() + workers_seconds) / SECONDS)
 
-    def between(self, start: int, end: int) -> tuple[float | None, float | None]:
+    def between(self, start: int, end: int) -> CoreUse | None:
         """The share of that time in which the loop had no core, and how many the rank kept busy."""
-        return self._waited.rate(start, end), self._used.rate(start, end)
+        wait, use = self._waited.rate(start, end), self._used.rate(start, end)
+        return None if wait is None or use is None else CoreUse(wait, use)

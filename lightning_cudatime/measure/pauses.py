@@ -91,15 +91,12 @@ class Pauses:
 
     def _has_unseen_gaps(self) -> bool:
         """Hooks between short epochs add up, and yet each may be over before the monitor looks."""
-        calls, callees = self._recorder.outside_calls(), list(self._session.callees)
         seen = self._session.stacks.samples.get((None, BETWEEN), NO_SAMPLES)
         if sum(usage.wall for _, usage in seen.stacks) >= _ENOUGH_SECONDS:
             return False
         in_hooks = sum(
-            it[1]
-            for (callee, is_early), it in calls.items()
-            if not is_early
-            and callees[callee][0] in ("callback", "module")
-            and callees[callee][1] != OWN_CALLBACK
+            calls.sum
+            for (kind, name), is_early, calls in self._session.outside_calls()
+            if not is_early and kind in ("callback", "module") and name != OWN_CALLBACK
         )
         return in_hooks >= max(_GAPS_SHARE * self._recorder.age(), _LEAST_GAP_SECONDS / SECONDS)

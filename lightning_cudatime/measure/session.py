@@ -206,11 +206,21 @@ class Session:
     def warm_up(self, series: _core.Series) -> int:
         return warm_up_of(series, self.stepless.get(series.key[0], 0))
 
-    def window(
-        self, stage: str, digests: Sequence[_core.Digest]
+    def steady_window(
+        self, stage: str, loaders: Iterable[_core.Series]
     ) -> tuple[Window | None, list[TimedStall]]:
-        workers = self.inputs[stage].input().workers
-        return window_of(digests, list(self.callees), workers)
+        digests = [series.digest(self.warm_up(series)) for series in loaders]
+        return window_of(digests, list(self.callees), self.inputs[stage].input().workers)
+
+    def recent_window(self, series: _core.Series) -> Window | None:
+        digest = series.recent_digest(self.warm_up(series))
+        workers = self.inputs[series.key[0]].input().workers
+        return window_of([digest], list(self.callees), workers)[0] if digest else None
+
+    def outside_calls(self) -> list[tuple[Callee, bool, Statistic]]:
+        """Those outside the iterations, and whether they came before the first."""
+        calls, callees = self.recorder.outside_calls().items(), list(self.callees)
+        return [(callees[callee], is_early, Statistic(*it)) for (callee, is_early), it in calls]
 
     def named_totals(self, totals: _core.Totals) -> Totals:
         names, parts = self.regions.column_names, (totals.device, totals.host, totals.dropped)

@@ -11,12 +11,11 @@ from lightning_cudatime.failures import FORECAST, STACKS
 from lightning_cudatime.measure.cores import allowed_cores
 from lightning_cudatime.measure.drift import drift_of
 from lightning_cudatime.measure.readings import Readings
-from lightning_cudatime.measure.session import DEVICE_WAIT, Session
+from lightning_cudatime.measure.session import DEVICE_WAIT, Callee, Session
 from lightning_cudatime.measure.steady import MOST_GROUPS, find_unsteady, noise_of
 from lightning_cudatime.model.phases import LOADER_START, OTHER, PHASES, SECONDS, STAGES
 from lightning_cudatime.model.schema import (
     METRICS,
-    CoreUse,
     HostCost,
     LoaderStart,
     RankSnapshot,
@@ -44,16 +43,9 @@ def take_snapshot(
 ) -> RankSnapshot:
     recorder, identity = session.recorder, session.identity
     session.gauges.read()
-    all_series, outside_calls = recorder.copy_series(), recorder.outside_calls()
+    all_series, outside = recorder.copy_series(), _outside_costs(session)
     column, since, wall = recorder.phase(), recorder.last_boundary(), recorder.age()
     startup = recorder.startup()
-    outside = _host_costs(
-        session,
-        (
-            (callee, _part_of_run(session, callee, is_early), Statistic(*it))
-            for (callee, is_early), it in sorted(outside_calls.items(), key=lambda it: not it[0][1])
-        ),
-    )
     stages = {
         name: _Stage(session, name, loaders, outside)
         for name in STAGES
@@ -91,7 +83,7 @@ def take_snapshot(
         profiles=session.failures.run(STACKS, session.stacks.profiles),
         memory=session.gauges.memory(next((it.steady_since for it in stages.values()), wall)),
         setup=session.gauges.setup(),
-        startup_cores=_cores(session, 0, wall if startup is None else startup),
+        startup_cores=session.gauges.cores.between(0, wall if startup is None else startup),
         tracing=session.tracer.result,
         hangs=session.hangs,
         standstill=session.standstill,
@@ -137,9 +129,7 @@ class _Stage:
             unsteady=unsteady,
             noise={names[column]: it for column, it in noise.items()},
             loader_start=self._loader_start(totals, unsteady.loader_start * SECONDS, outside),
-            host_costs=self._host_costs()[
-                : _MOST_REPORTED_COSTS if session.identity.rank else None
-            ],
+            host_costs=self._host_costs(),
             work=add_work(work(key) for key in self._warm_ups),
             steady_work=add_work(work(*warm_up) for warm_up in self._warm_ups.items()),
             input=self._input,
@@ -150,7 +140,7 @@ class _Stage:
             drift=drift_of(groups[0], recent) if len(loaders) == 1 else None,
             workers=session.workers.batch(name),
             padding=session.work.padding(self._warm_ups),
-            warm_up_cores=_cores(session, began, self.steady_since),
+            warm_up_cores=session.gauges.cores.between(began, self.steady_since),
         )
 
     def _windows(self, readings: Readings) -> tuple[Window | None, Window | None]:
@@ -162,23 +152,21 @@ class _Stage:
         def with_gauges(window: Window, is_recent: bool, readings: Readings) -> Window:
             length = window.iterations * sum(it.device for it in window.legs.values()) / SECONDS
             since = now - round(length) if is_recent else self.steady_since
-            core_wait, core_use = session.gauges.cores.between(since, now)
+            cores = session.gauges.cores.between(since, now)
             return replace(
                 window,
                 stocked=shares[is_recent][0],
                 awaits_pinning=shares[is_recent][1],
-                core_wait=core_wait,
-                core_use=core_use,
+                core_wait=cores.wait if cores else None,
+                core_use=cores.use if cores else None,
                 gpu=readings.use(is_known=not session.gpu.obstacle(readings)),
             )
 
-        digests = [series.digest(self._warm_ups[series.key]) for series in self._loaders]
-        steady, self.stalls = session.window(self._name, digests)
+        steady, self.stalls = session.steady_window(self._name, self._loaders)
         steady = steady and with_gauges(steady, False, readings)
         # One loader's latest iterations are not like the whole of several.
         first, *others = self._loaders
-        latest = None if others else first.recent_digest(self._warm_ups[first.key])
-        if recent := latest and session.window(self._name, [latest])[0]:
+        if not others and (recent := session.recent_window(first)):
             start = iterations_in(self.totals.device) - recent.iterations
             return steady, with_gauges(recent, True, session.gpu.since(first.key, start))
         return steady, None
@@ -200,35 +188,32 @@ class _Stage:
     def _host_costs(self) -> list[HostCost]:
         # Most callbacks run on both sides of the step, and are one cost.
         during = [OTHER if phase.parent == OTHER else name for name, phase in PHASES.items()]
+        callees, rank = list(self._session.callees), self._session.identity.rank
         calls = (item for series in self._loaders for item in series.calls.items())
-        named = ((callee, during[column], Statistic(*it)) for (callee, column), it in calls)
-        return _host_costs(self._session, named)
+        named = ((callees[callee], during[phase], Statistic(*it)) for (callee, phase), it in calls)
+        return _host_costs(named, rank)[: _MOST_REPORTED_COSTS if rank else None]
 
 
-def _part_of_run(session: Session, callee: int, is_early: bool) -> str:
-    """That a call outside the iterations belongs to."""
-    if is_early:
-        return "startup"
-    return "validation" if list(session.callees)[callee][0] == METRICS else "other"
+def _outside_costs(session: Session) -> list[HostCost]:
+    calls = session.outside_calls()
+    named = [(callee, "startup", times) for callee, is_early, times in calls if is_early]
+    for callee, is_early, times in calls:
+        if not is_early:
+            named.append((callee, "validation" if callee[0] == METRICS else "other", times))
+    return _host_costs(named, session.identity.rank)
 
 
-def _host_costs(session: Session, calls: Iterable[tuple[int, str, Statistic]]) -> list[HostCost]:
+def _host_costs(calls: Iterable[tuple[Callee, str, Statistic]], rank: int) -> list[HostCost]:
     """The costliest comes first."""
-    callees, merged = list(session.callees), dict[tuple[int, str], Statistic]()
+    merged: dict[tuple[Callee, str], Statistic] = {}
     for callee, during, it in calls:
         merged[callee, during] = add(known, it) if (known := merged.get((callee, during))) else it
-    rank = session.identity.rank
     costs = (
-        HostCost(*callees[callee], during, rank, it.count, it.sum * SECONDS, it.max * SECONDS)
+        HostCost(*callee, during, rank, it.count, it.sum * SECONDS, it.max * SECONDS)
         for (callee, during), it in merged.items()
-        if callees[callee] != DEVICE_WAIT
+        if callee != DEVICE_WAIT
     )
     return sorted(costs, key=lambda cost: -cost.sum)
-
-
-def _cores(session: Session, start: int, end: int) -> CoreUse | None:
-    wait, use = session.gauges.cores.between(start, end)
-    return None if wait is None or use is None else CoreUse(wait, use)
 
 
 def _sums(times: Mapping[str, Statistic]) -> dict[str, int]:

@@ -84,10 +84,9 @@ class Standstills:
 
     def _signs_of_progress(self) -> object:
         """Outside the iterations, as in the sanity check, each hook that ends is one."""
-        recorder, callees = self._recorder, list(self._session.callees)
-        calls = recorder.outside_calls().items() if recorder.phase() is None else ()
-        hooks = sum(it[0] for (callee, _), it in calls if callees[callee] not in _NO_PROGRESS)
-        return recorder.last_boundary(), recorder.phase(), hooks
+        outside = self._session.outside_calls() if self._recorder.phase() is None else ()
+        hooks = sum(calls.count for callee, _, calls in outside if callee not in _NO_PROGRESS)
+        return self._recorder.last_boundary(), self._recorder.phase(), hooks
 
     def _position(self) -> Position:
         session = self._session

@@ -62,42 +62,34 @@ def find_unsteady(
         return Unsteady()
     sums, iterations = Counter({name: it.sum for name, it in times.items()}), iterations_in(times)
     left_out = Counter({names[column]: it for column, it in series.opening_sum(warm_up).items()})
-    warm_up_sum = left_out[ITERATION]
+    warm_up_sum, steady_count = left_out[ITERATION], iterations - warm_up
 
     # A start costs what its first batch takes longer than any other.
     starts = times[LOADER_START].count if LOADER_START in times else 0
     usual_fetch = (sums[DATA] - sums[LOADER_START]) / max(iterations - starts, 1)
-    early_starts = warm_up - series.opening_lengths(COLUMNS[LOADER_START])[:warm_up].count(None)
+    opening_starts = series.opening_lengths(COLUMNS[LOADER_START])
+    early_starts = warm_up - opening_starts[:warm_up].count(None)
     early = max(round(left_out[LOADER_START] - early_starts * usual_fetch), 0)
     later = sums[LOADER_START] - left_out[LOADER_START] - (starts - early_starts) * usual_fetch
     later = max(round(later), 0)
+    first = max(round(next(filter(None, opening_starts[:1]), 0) - usual_fetch), 0)
 
     # Without waits: a rank also waits for its peers' loaders to start.
     warm_up_work = warm_up_sum - left_out[SYNC] - early
     left_out.update(dict.fromkeys((ITERATION, DATA, LOADER_START), later))
-    _leave_out_sampling(left_out, sums, iterations - warm_up, *series.sampled(warm_up), names)
+
+    # Each sampled iteration counts as the mean of the others, which leaves that as it is.
+    count, by_column = series.sampled(warm_up)
+    sampled = Counter({names[column]: it for column, it in by_column.items()})
+    sampled.subtract(dict.fromkeys((ITERATION, DATA, LOADER_START), sampled[LOADER_START]))
+    for name in sums if 0 < count < steady_count else ():
+        others = sums[name] - left_out[name] - sampled[name]
+        left_out[name] += sampled[name] - round(others * count / (steady_count - count))
+
     steady = sums - left_out
-    steady_work = (steady[ITERATION] - steady[SYNC]) / (iterations - warm_up)
+    steady_work = (steady[ITERATION] - steady[SYNC]) / steady_count
     excess = max(round(warm_up_work - warm_up * steady_work), 0)
-    first = next(filter(None, series.opening_lengths(COLUMNS[LOADER_START])[:1]), 0)
-    first = max(round(first - usual_fetch), 0)
     return Unsteady(warm_up, warm_up_sum, excess, early + later, dict(left_out), first)
-
-
-def _leave_out_sampling(
-    left_out: Counter[str],
-    sums: Counter[str],
-    iterations: int,
-    count: int,
-    sampled: Mapping[int, int],
-    names: Sequence[str],
-) -> None:
-    """Counts each sampled iteration as the mean of the others, which leaves that as it is."""
-    own = Counter({names[column]: it for column, it in sampled.items()})
-    own.subtract(dict.fromkeys((ITERATION, DATA, LOADER_START), own[LOADER_START]))
-    for name in sums if 0 < count < iterations else ():
-        others = sums[name] - left_out[name] - own[name]
-        left_out[name] += own[name] - round(others * count / (iterations - count))
 
 
 def noise_of(loaders: Sequence[Sequence[Group]]) -> dict[int, float]:

@@ -203,14 +203,9 @@ class Tracer:
             self.hand_over(Tracing(order, problem, before=self._before), folder)
 
     def _usual_iteration(self, stage: str) -> tuple[int, float] | None:
-        session = self._session
         self._recorder.read_finished_marks()
-        digests = [
-            it.digest(session.warm_up(it))
-            for it in self._recorder.copy_series()
-            if it.key[0] == stage
-        ]
-        window, _ = session.window(stage, digests)
+        loaders = [series for series in self._recorder.copy_series() if series.key[0] == stage]
+        window, _ = self._session.steady_window(stage, loaders)
         if not (window and window.usual_iterations):
             return None
         return window.usual_iterations, sum(times.device for times in window.legs.values())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from math import fsum
 from typing import Any
 
 from lightning_cudatime.measure import torch_internals
@@ -68,9 +69,7 @@ def _is_first(record: Any) -> bool:
 
 
 def _seconds(records: list[Any]) -> float:
-    return float(
-        sum(
-            it.entire_frame_compile_time_s or (getattr(it, "duration_us", None) or 0) / 1e6
-            for it in records
-        )
+    return fsum(
+        it.entire_frame_compile_time_s or (getattr(it, "duration_us", None) or 0) / 1e6
+        for it in records
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from math import inf
@@ -58,7 +57,7 @@ class Forecast:
     def __init__(self, session: Session) -> None:
         self._session, self._recorder = session, session.recorder
         self.to_do: Callable[[], ToDo | None] = lambda: None
-        self._means: dict[str, _Mean] = defaultdict(_Mean)
+        self._means = {VALIDATION: _Mean(), EPOCH_END: _Mean()}
         self._open: tuple[str, float] | None = None
         self._iteration = self._loader_start = self._evaluation = 0.0
         self.renewed_at = -inf
@@ -91,11 +90,9 @@ class Forecast:
         if not (to_do := self.to_do()):
             return None
         seconds = min(self._seconds_for(to_do), to_do.most_seconds)
-        left = (
-            min(to_do.iterations, seconds / self._iteration)
-            if self._iteration
-            else to_do.iterations
-        )
+        left = to_do.iterations
+        if self._iteration:
+            left = min(left, seconds / self._iteration)
         return Progress(
             step=to_do.step,
             epoch=to_do.epoch,
@@ -111,13 +108,9 @@ class Forecast:
     def _seconds_for(self, to_do: ToDo) -> float:
         if not self._iteration or to_do.iterations == inf:
             return inf
-        validation, epoch_end = self._means.get(VALIDATION), self._means.get(EPOCH_END)
-        each = {
-            VALIDATION: validation.value
-            if validation
-            else to_do.validation_batches * self._evaluation,
-            EPOCH_END: epoch_end.value if epoch_end else 0.0,
-        }
+        each = {name: mean.value for name, mean in self._means.items()}
+        if not self._means[VALIDATION].count:
+            each[VALIDATION] = to_do.validation_batches * self._evaluation
         seconds = to_do.iterations * self._iteration
         validations = to_do.validations + to_do.validations_a_second * seconds
         seconds += validations * each[VALIDATION] + to_do.epoch_ends * each[EPOCH_END]
@@ -143,6 +136,5 @@ def _later_starts(stage: StageSnapshot) -> float:
     start = stage.loader_start
     if start.times < 2:
         return 0.0
-    return max(start.inside_iterations - stage.unsteady.first_loader_start * SECONDS, 0.0) / (
-        start.times - 1
-    )
+    later = start.inside_iterations - stage.unsteady.first_loader_start * SECONDS
+    return max(later, 0.0) / (start.times - 1)

@@ -72,17 +72,17 @@ class Gauges:
 
     def read_setup(self, *, is_sampling: bool) -> None:
         """On the loop's thread, inside the loop."""
-        if self._first_lengths is None:
-            self._first_lengths = setup.container_lengths(self._model)
-            self._setup = replace(
-                self._setup, parameters=setup.parameters_of(self._model, self._optimizers)
-            )
         device, lengths = self._session.identity.device, setup.container_lengths(self._model)
+        parameters = self._setup.parameters
+        if self._first_lengths is None:
+            self._first_lengths = lengths
+            parameters = setup.parameters_of(self._model, self._optimizers)
         gains = {name: it - self._first_lengths.get(name, 0) for name, it in lengths.items()}
         growing = sorted(gains, key=lambda name: -gains[name])[:2]
         self._setup = replace(
             self._setup,
-            switches=setup.switches(device, self._setup.parameters, is_sampling=is_sampling),
+            parameters=parameters,
+            switches=setup.switches(device, parameters, is_sampling=is_sampling),
             threads=torch.get_num_threads(),
             tunes_convolutions=device.type == "cuda" and bool(torch.backends.cudnn.benchmark),
             growing={name: lengths[name] for name in growing if gains[name] >= _LEAST_ENTRIES},

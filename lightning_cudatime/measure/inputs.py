@@ -92,18 +92,16 @@ def count_positions(batch: Any) -> int | None:
         return mask.numel()
     tables = (it for it in _tensors(batch, _MOST_DEPTH) if it.ndim == 2)
     sizes = {it.numel() for it in tables if it.dtype in (int32, int64)}
-    return (
-        sizes.pop() if len(sizes) == 1 else None
-    )  # Of a source and a target, either may be counted.
+    # Of a source and a target, either may be counted.
+    return sizes.pop() if len(sizes) == 1 else None
 
 
 def _attention_mask(batch: Any) -> Tensor | None:
     for part in batch[:2] if isinstance(batch, list | tuple) else [batch]:
         if isinstance(part, Mapping) and "attention_mask" in part:
             mask = part["attention_mask"]
-            return (
-                mask if isinstance(mask, Tensor) and not mask.is_nested and mask.ndim == 2 else None
-            )
+            is_table = isinstance(mask, Tensor) and not mask.is_nested and mask.ndim == 2
+            return mask if is_table else None
     return None
 
 

@@ -150,15 +150,14 @@ class MemoryGauge:
             return None
         names = ("resident", "workers", "allocated", "reserved")
         sizes = [it.get(name) for name in names for it in (now, self._peaks)]
-        steady = {
-            name: [it for it in self._tracks[name].points() if it[0] >= steady_since]
-            for name in names[:3]
-        }
-        growths = {
-            name: self._growth(name, points, steady_since) for name, points in steady.items()
-        }
-        growths["workers"] = growths["workers"] or self._copying(steady["workers"])
-        return Memory(*sizes, now.get("retries"), list(filter(None, growths.values())))  # type: ignore[arg-type, call-arg]
+        growths = []
+        for name in ("resident", "workers", "allocated"):
+            points = [point for point in self._tracks[name].points() if point[0] >= steady_since]
+            if growth := self._growth(name, points, steady_since):
+                growths.append(growth)
+            elif name == "workers" and (growth := self._copying(points)):
+                growths.append(growth)
+        return Memory(*sizes, now.get("retries"), growths)  # type: ignore[arg-type, call-arg]
 
     def _copying(self, points: list[Reading]) -> Growth | None:
         """Workers that are forked anew for each epoch copy anew. This is the longest such life."""

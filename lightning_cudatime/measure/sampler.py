@@ -40,7 +40,6 @@ class Sampler:
         self._failures, self._labels = failures, labels
         self._process = os.getpid()
         self._hook: Any = self._hear
-        self._is_hidden_from_compiler = False
         self._samples: list[tuple[Stack, Usage]] = []
         self._last = 0.0, 0.0, 0.0, 0
         self._deadline = 0.0
@@ -55,9 +54,8 @@ class Sampler:
         if another_profiler_is_on():
             return False
         # Python also calls it inside a compiled function, where it would be compiled too.
-        if "torch._dynamo" in sys.modules and not self._is_hidden_from_compiler:
+        if "torch._dynamo" in sys.modules and self._hook == self._hear:
             self._hook = torch.compiler.disable(self._hear)  # type: ignore[no-untyped-call]
-            self._is_hidden_from_compiler = True
         self._last = _clocks()
         self._deadline = self._last[0] + most_seconds
         self._listen()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_cudatime.measure.sampler import another_profiler_is_on
@@ -48,7 +49,7 @@ def parameters_of(model: object, optimizers: Sequence[Optimizer]) -> Parameters 
         return None
     groups = (group for optimizer in optimizers for group in optimizer.param_groups)
     tensors = [it for group in groups for it in group["params"]] or model.parameters()
-    trained = {it: it.numel() for it in tensors if it.requires_grad and not _is_lazy(it)}
+    trained = {it: it.numel() for it in tensors if it.requires_grad and not is_lazy(it)}
     tables = {
         part.weight: name
         for name, part in model.named_modules()
@@ -69,10 +70,6 @@ def parameters_of(model: object, optimizers: Sequence[Optimizer]) -> Parameters 
     )
 
 
-def _is_lazy(parameter: nn.Parameter) -> bool:
-    return isinstance(parameter, nn.UninitializedParameter)
-
-
 def container_lengths(model: object) -> dict[str, int]:
     """Of the lists and the like that the model or a child holds, and of their tensors' graphs."""
     lengths = {}
@@ -90,8 +87,6 @@ def _chain_length(node: Any) -> int:
     """Of operations like the last, as in a running sum of losses that were not detached."""
     length, kind = 0, type(node)
     while node and length < _LONGEST_CHAIN:
-        length, node = (
-            length + 1,
-            next((it for it, _ in node.next_functions if type(it) is kind), None),
-        )
+        node = next((earlier for earlier, _ in node.next_functions if type(earlier) is kind), None)
+        length += 1
     return length

@@ -70,11 +70,9 @@ class WorkCounter:
             counted = self._totals[series]["tokens"].first(len(sizes))
             if counted is None or not all(sizes):
                 return None
-            tokens, positions, batches = (
-                tokens + counted,
-                positions + sum(sizes),
-                batches + len(sizes),
-            )
+            tokens += counted
+            positions += sum(sizes)
+            batches += len(sizes)
         return Padding(batches, round(tokens), positions) if batches else None
 
     def _start(self, series: SeriesKey) -> dict[str, _Total]:

@@ -153,11 +153,9 @@ class MemoryGauge:
         growths = []
         for name in ("resident", "workers", "allocated"):
             points = [point for point in self._tracks[name].points() if point[0] >= steady_since]
-            if growth := self._growth(name, points, steady_since):
-                growths.append(growth)
-            elif name == "workers" and (growth := self._copying(points)):
-                growths.append(growth)
-        return Memory(*sizes, now.get("retries"), growths)  # type: ignore[arg-type, call-arg]
+            growth = self._growth(name, points, steady_since)
+            growths.append((growth or self._copying(points)) if name == "workers" else growth)
+        return Memory(*sizes, now.get("retries"), list(filter(None, growths)))  # type: ignore[arg-type, call-arg]
 
     def _copying(self, points: list[Reading]) -> Growth | None:
         """Workers that are forked anew for each epoch copy anew. This is the longest such life."""

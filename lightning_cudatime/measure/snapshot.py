@@ -110,7 +110,6 @@ class _Stage:
             it.key: its.warm_up_iterations for it, its in zip(loaders, parts, strict=True)
         }
         self.totals, unsteady = add_totals(totals), add_unsteady(parts)
-        self._input = session.inputs[name].input()
         self.stalls: list[TimedStall] = []
 
         # Exact for the main stage, which has the run's first iterations.
@@ -132,7 +131,7 @@ class _Stage:
             host_costs=self._host_costs(),
             work=add_work(work(key) for key in self._warm_ups),
             steady_work=add_work(work(*warm_up) for warm_up in self._warm_ups.items()),
-            input=self._input,
+            input=session.inputs[name].input(),
             steady=steady,
             recent=recent,
             gpu_busy=None if obstacle else readings.busy_share(),
@@ -195,11 +194,10 @@ class _Stage:
 
 
 def _outside_costs(session: Session) -> list[HostCost]:
-    calls = session.outside_calls()
-    named = [(callee, "startup", times) for callee, is_early, times in calls if is_early]
-    for callee, is_early, times in calls:
-        if not is_early:
-            named.append((callee, "validation" if callee[0] == METRICS else "other", times))
+    named = []
+    for callee, is_early, times in sorted(session.outside_calls(), key=lambda call: not call[1]):
+        later = "validation" if callee[0] == METRICS else "other"
+        named.append((callee, "startup" if is_early else later, times))
     return _host_costs(named, session.identity.rank)
 
 

@@ -156,8 +156,7 @@ def worker_loop() -> Any:
     return None
 
 
-def replace_worker_loop(old: object, new: Any) -> bool:
+def replace_worker_loop(old: object, new: Any) -> None:
     """Not if another library has put its own there since."""
-    if is_there := worker_loop() is old:
+    if worker_loop() is old:
         _utils.worker._worker_loop = new
-    return is_there

@@ -12,7 +12,7 @@ from lightning_cudatime.analysis import causes, rules
 from lightning_cudatime.analysis.causes import Cause
 from lightning_cudatime.analysis.job import Job
 from lightning_cudatime.analysis.ranks import Rank
-from lightning_cudatime.analysis.rule import LARGE_SHARE, LEAST_SHARE, Rule
+from lightning_cudatime.analysis.rule import LARGE_SHARE, LEAST_SHARE, Rule, as_part_of
 from lightning_cudatime.analysis.rules import (
     compute_bound,
     contention,
@@ -60,9 +60,7 @@ def _of_iterations(summary: Summary) -> tuple[list[Finding], list[str]]:
         findings += _in_iterations(jobs)
         if any(finding.kind == "evaluation_bound" for finding in findings):
             parts = _in_iterations(_jobs(summary, "validation"))
-            findings += (
-                replace(it, cost=0.0, share=0.0, counted_in="evaluation_bound") for it in parts
-            )
+            findings += (as_part_of("evaluation_bound", part) for part in parts)
         findings = _settled(findings)
         if not findings and jobs[-1].is_complete:
             findings = [compute_bound.finding(jobs[-1])]
@@ -150,15 +148,13 @@ def _replayed(job: Job) -> Iterator[Finding]:
             if costs[other] - on_top >= _SAME_TIME_PART * costs[best] and not matters(
                 other, on_top
             ):
-                yield _of_cause(job, other, costs[other], fixed, counted_in=finding.kind)
+                yield as_part_of(finding.kind, _of_cause(job, other, costs[other], fixed))
                 del alone[other]
         fixed.add(best)
     yield from launch_bound.in_what_is_left(job, fixed, found)
 
 
-def _of_cause(
-    job: Job, cause: Cause, cost: float, fixed: set[Cause], counted_in: str | None = None
-) -> Finding:
+def _of_cause(job: Job, cause: Cause, cost: float, fixed: set[Cause]) -> Finding:
     rule = RULES["imbalance" if imbalance.is_behind(job, cause, cost) else cause.kind]
     after = job.period({*fixed, cause})
     explanation = rule.explain(job, cause, cost, after)
@@ -169,12 +165,7 @@ def _of_cause(
     predicted = rule.predict(job, cure, cost)
     has_own_limit = predicted is not None and predicted > job.period([cure])
     return job.finding(
-        rule.kind,
-        explanation,
-        0.0 if counted_in else cost,
-        predicted,
-        counted_in=counted_in,
-        jointly=None if has_own_limit else jointly,
+        rule.kind, explanation, cost, predicted, jointly=None if has_own_limit else jointly
     )
 
 

@@ -158,7 +158,6 @@ class Job:
         predicted: float | None = None,
         *,
         iterations: int | None = None,
-        counted_in: str | None = None,
         jointly: tuple[str, float] | None = None,
     ) -> Finding:
         """Makes one that costs each iteration so many `seconds`.
@@ -166,7 +165,6 @@ class Job:
         Args:
             predicted: The iteration's time after the change, if that is known.
             iterations: How many it is paid in, if those are not this job's.
-            counted_in: The kind of the finding that has the same time in its cost.
             jointly: A further change in words, and the iteration's time after both.
         """
         text, evidence = explanation.text, {"iter_time": self.iter_time, **explanation.evidence}
@@ -189,7 +187,7 @@ class Job:
             phase=explanation.phase,
             cost=seconds * (iterations or self.slowest.window.iterations),
             share=seconds / self.iter_time * weight if seconds else 0.0,
-            counted_in=counted_in,
+            counted_in=None,
             predicted_iter_time=predicted,
             message=text,
             evidence=evidence,

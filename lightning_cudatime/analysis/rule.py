@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from lightning_cudatime.analysis.roles import IMPORT
@@ -50,6 +51,8 @@ class Rule:
     It overrides one or more of `in_run`, `in_iterations`, `explain` and `in_traces`.
     """
 
+    least_share, least_gain = LEAST_SHARE, LEAST_GAIN  # See `least_cost`.
+
     @property
     def kind(self) -> str:
         return type(self).__module__.rpartition(".")[2]
@@ -80,7 +83,7 @@ class Rule:
 
     def least_cost(self, job: Job, cause: Cause) -> float:
         """What such a cause must cost an iteration to be a finding."""
-        return max(LEAST_SHARE * job.iter_time, LEAST_GAIN)
+        return max(self.least_share * job.iter_time, self.least_gain)
 
     def predict(self, job: Job, cure: Cause, cost: float) -> float | None:
         """The steady `iter_time` once such a cause is gone."""
@@ -106,6 +109,11 @@ class Rule:
         return Finding(
             self.kind, stage, None, phase, cost, share, None, predicted, message, evidence
         )
+
+
+def as_part_of(kind: str, finding: Finding) -> Finding:
+    """The finding without a cost, as one of that kind has the same time in its own."""
+    return replace(finding, cost=0.0, share=0.0, counted_in=kind)
 
 
 def loop_time(summary: Summary) -> float:

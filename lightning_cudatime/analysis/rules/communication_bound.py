@@ -32,6 +32,8 @@ _NOTICEABLY_SLOWER = 1.25
 
 
 class CommunicationBound(Rule):
+    least_share, least_gain = WAIT_SHARE, LEAST_WAIT
+
     def in_iterations(self, job: Job) -> Iterator[Finding]:
         if not (traced := job.traced_waits()):
             return
@@ -46,9 +48,6 @@ class CommunicationBound(Rule):
     def in_traces(self, traced: Traced) -> Iterator[Finding]:
         if (cost := _exposed(traced)) >= WAIT_SHARE * traced.span > 0:
             yield traced.finding(self.kind, _in_trace(traced, cost, traced.per_step), cost)
-
-    def least_cost(self, job: Job, cause: Cause) -> float:
-        return max(WAIT_SHARE * job.iter_time, LEAST_WAIT)
 
     def explain(self, job: Job, cause: Cause, cost: float, iter_time_after: float) -> Explanation:
         share = cost / job.iter_time

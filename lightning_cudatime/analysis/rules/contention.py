@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from lightning_cudatime.analysis.causes import Cause, Claim
 from lightning_cudatime.analysis.ranks import Rank
-from lightning_cudatime.analysis.rule import LARGE_SHARE, LEAST_GAIN, Explanation, Rule
+from lightning_cudatime.analysis.rule import LARGE_SHARE, Explanation, Rule
 from lightning_cudatime.model.phases import COMPUTE
 from lightning_cudatime.model.schema import CoreUse, RankRow
 from lightning_cudatime.words import counted
@@ -54,8 +54,7 @@ def _is_crowded(job: Job, rank: Rank) -> bool:
 
 
 class Contention(Rule):
-    def least_cost(self, job: Job, cause: Cause) -> float:
-        return max(LARGE_SHARE * job.iter_time, LEAST_GAIN)
+    least_share = LARGE_SHARE
 
     def explain(self, job: Job, cause: Cause, cost: float, iter_time_after: float) -> Explanation:
         row, window, workers = job.typical.row, job.typical.window, job.input.workers

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 
 from lightning_cudatime.analysis.hangs import MOST_GROUPS, RUNNING, SILENT, STOPPED, WAITING
 from lightning_cudatime.analysis.places import at
-from lightning_cudatime.analysis.rule import loop_time
+from lightning_cudatime.analysis.rule import as_part_of, loop_time
 from lightning_cudatime.model.hangs import Group, Hang, Position
 from lightning_cudatime.model.phases import DATA, LOADER_START, logged_name
 from lightning_cudatime.model.schema import Finding, Summary
@@ -31,7 +31,7 @@ def add_hangs(findings: list[Finding], summary: Summary) -> list[Finding]:
             merged = replace(holder, rank=own.rank, message=message, evidence=evidence)
             findings[findings.index(holder)] = merged
         else:
-            findings.append(replace(own, cost=0.0, share=0.0, counted_in=holder.kind))
+            findings.append(as_part_of(holder.kind, own))
     return findings
 
 

@@ -117,6 +117,8 @@ def _cause_in(rank: Rank, phase: str) -> Cause:
 
 
 class Imbalance(Rule):
+    least_share, least_gain = WAIT_SHARE, LEAST_WAIT
+
     def in_traces(self, traced: Traced) -> Iterator[Finding]:
         wait = traced.trace.usual.communication - traced.communication
         wait += traced.lateness * (not traced.has_straggler)
@@ -126,9 +128,6 @@ class Imbalance(Rule):
                 "for each other. Give them batches of equal cost, as by grouping samples by length."
             )
             yield traced.finding(self.kind, Explanation(None, text, {"wait": wait}), wait)
-
-    def least_cost(self, job: Job, cause: Cause) -> float:
-        return max(WAIT_SHARE * job.iter_time, LEAST_WAIT)
 
     def explain(self, job: Job, cause: Cause, cost: float, iter_time_after: float) -> Explanation:
         if cause == causes.CROWDING or not job.turns:

@@ -10,7 +10,7 @@ from lightning_cudatime.analysis import advice, causes, leads
 from lightning_cudatime.analysis.causes import Cause, Segment
 from lightning_cudatime.analysis.gpu_time import USUAL_GAPS, Evidence, GpuTime
 from lightning_cudatime.analysis.leads import FULL_QUEUE, LEAST_LEAD, own_time
-from lightning_cudatime.analysis.rule import LARGE_SHARE, LEAST_SHARE, Explanation, Rule
+from lightning_cudatime.analysis.rule import LARGE_SHARE, LEAST_SHARE, Explanation, Rule, as_part_of
 from lightning_cudatime.analysis.traces import phrases
 from lightning_cudatime.model import phases
 from lightning_cudatime.model.phases import BACKWARD, COMPUTE, FORWARD, OPTIMIZER
@@ -164,12 +164,12 @@ def in_what_is_left(
             yield job.finding(_KIND, _explain_unmeasured(job, seconds), 0.0)
         return
     together = job.period(job.straggling) - job.period({*fixed, causes.LAUNCHES})
-    cost, counted_in = together - sum(cost for _, cost in found), None
+    cost = together - sum(cost for _, cost in found)
+    finding = job.finding(_KIND, _explain_idle_step(job, gpu), cost)
     if cost < LEAST_SHARE * job.iter_time:
         if not found or any(kind == _KIND for kind, _ in found):
             return
-        cost, counted_in = 0.0, found[0][0]
-    finding = job.finding(_KIND, _explain_idle_step(job, gpu), cost, counted_in=counted_in)
+        finding = as_part_of(found[0][0], finding)
     floor = f"The kernels' own {duration(gpu.work)} is the floor for an iteration"
     if (alone := job.period([causes.LAUNCHES])) - gpu.work >= LEAST_SHARE * alone:
         floor += f", and {duration(alone)} while its other costs remain"

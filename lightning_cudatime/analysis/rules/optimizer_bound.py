@@ -100,8 +100,7 @@ def _fusing(job: Job, way: str | None) -> _Cure | None:
 
 
 class OptimizerBound(Rule):
-    def least_cost(self, job: Job, cause: Cause) -> float:
-        return max(2 * LEAST_SHARE * job.iter_time, LEAST_GAIN)
+    least_share = 2 * LEAST_SHARE
 
     def predict(self, job: Job, cure: Cause, cost: float) -> float | None:
         return None if _cure(job, job.typical).left is None else super().predict(job, cure, cost)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from lightning_cudatime.analysis.causes import Cause, Claim
 from lightning_cudatime.analysis.leads import builds_no_lead
 from lightning_cudatime.analysis.ranks import Rank
-from lightning_cudatime.analysis.rule import LARGE_SHARE, LEAST_GAIN, Explanation, Rule
+from lightning_cudatime.analysis.rule import LARGE_SHARE, Explanation, Rule
 from lightning_cudatime.model.phases import COMPUTE, OPTIMIZER
 from lightning_cudatime.words import counted
 
@@ -53,8 +53,7 @@ def hint(job: Job) -> str | None:
 
 
 class Padded(Rule):
-    def least_cost(self, job: Job, cause: Cause) -> float:
-        return max(LARGE_SHARE * job.iter_time, LEAST_GAIN)
+    least_share = LARGE_SHARE
 
     def explain(self, job: Job, cause: Cause, cost: float, iter_time_after: float) -> Explanation:
         padding, share = job.typical.row.stages[job.stage].padding, _share(job, job.typical)

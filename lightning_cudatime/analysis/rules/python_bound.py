@@ -13,7 +13,7 @@ from lightning_cudatime.analysis import roles
 from lightning_cudatime.analysis.causes import Cause, Claim
 from lightning_cudatime.analysis.places import Place, at, undistorted
 from lightning_cudatime.analysis.ranks import Rank
-from lightning_cudatime.analysis.rule import LARGE_SHARE, LEAST_GAIN, Explanation, Rule
+from lightning_cudatime.analysis.rule import LARGE_SHARE, Explanation, Rule
 from lightning_cudatime.model.phases import BACKWARD, COMPUTE, FORWARD, logged_name
 from lightning_cudatime.model.schema import Profile, Site
 from lightning_cudatime.model.stacks import USUAL
@@ -90,8 +90,7 @@ def _seconds(profile: Profile, phase: str, wanted: tuple[str, ...] | list[str]) 
 
 
 class PythonBound(Rule):
-    def least_cost(self, job: Job, cause: Cause) -> float:
-        return max(LARGE_SHARE * job.iter_time, LEAST_GAIN)
+    least_share = LARGE_SHARE
 
     def explain(self, job: Job, cause: Cause, cost: float, iter_time_after: float) -> Explanation:
         segments = job.replay.of(cause)

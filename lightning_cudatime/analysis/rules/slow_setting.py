@@ -66,8 +66,7 @@ def claim(job: Job, rank: Rank, left: Mapping[str, float]) -> Iterator[Claim]:
 
 
 class SlowSetting(Rule):
-    def least_cost(self, job: Job, cause: Cause) -> float:
-        return 0.0
+    least_share = least_gain = 0.0
 
     def explain(self, job: Job, cause: Cause, cost: float, iter_time_after: float) -> Explanation:
         return _explain(job, job.typical, str(cause.subject))

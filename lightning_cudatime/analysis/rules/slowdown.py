@@ -5,7 +5,13 @@ from dataclasses import replace
 
 from lightning_cudatime.analysis import advice
 from lightning_cudatime.analysis.places import beyond, place_in
-from lightning_cudatime.analysis.rule import LEAST_SHARE, LEAST_TOTAL, Rule, share_of_run
+from lightning_cudatime.analysis.rule import (
+    LEAST_SHARE,
+    LEAST_TOTAL,
+    Rule,
+    as_part_of,
+    share_of_run,
+)
 from lightning_cudatime.model.phases import DATA, logged_name
 from lightning_cudatime.model.schema import Drift, Finding, RankRow, Summary
 from lightning_cudatime.model.stacks import FIRST, USUAL, WORKERS
@@ -75,8 +81,7 @@ class Slowdown(Rule):
             )
             return others if same or has_cause else findings
         same += [it for it in others if it.kind == "straggler" and it.rank == own.rank]
-        counted = {"cost": 0.0, "share": 0.0, "counted_in": self.kind}
-        return [replace(it, **counted) if it in same else it for it in findings]  # type: ignore[arg-type]
+        return [as_part_of(self.kind, it) if it in same else it for it in findings]
 
 
 def _drift(summary: Summary, row: RankRow, stage: str) -> Drift | None:

@@ -14,7 +14,7 @@ from lightning_cudatime.analysis.gpu_time import gpu_time
 from lightning_cudatime.analysis.places import beyond, place_in
 from lightning_cudatime.analysis.ranks import USUAL_QUANTILE, Rank, usual_rank
 from lightning_cudatime.analysis.roles import FOREIGN
-from lightning_cudatime.analysis.rule import LEAST_WAIT, WAIT_SHARE, Explanation, Rule
+from lightning_cudatime.analysis.rule import LEAST_WAIT, WAIT_SHARE, Explanation, Rule, as_part_of
 from lightning_cudatime.analysis.rules import throttled
 from lightning_cudatime.analysis.traces.traced import Traced
 from lightning_cudatime.model import phases
@@ -126,19 +126,15 @@ def _idlers(job: Job) -> list[SlowRank]:
 class Straggler(Rule):
     def in_iterations(self, job: Job) -> Iterator[Finding]:
         """The others wait for the slowest alone, so it bears the whole cost."""
+        together = job.period(job.straggling)
+        cost, jointly = job.iter_time - together, ("with every slow rank mended", together)
         for place, slow in enumerate(job.stragglers[:MOST_REPLAYED]):
-            predicted, together = job.period([slow.cause]), job.period(job.straggling)
-            yield job.finding(
-                self.kind,
-                _explain(job, slow),
-                0.0 if place else job.iter_time - together,
-                predicted,
-                counted_in=self.kind if place else None,
-                jointly=("with every slow rank mended", together),
-            )
+            predicted = job.period([slow.cause])
+            finding = job.finding(self.kind, _explain(job, slow), cost, predicted, jointly=jointly)
+            yield as_part_of(self.kind, finding) if place else finding
             if not place and (throttle := _throttle_behind(job, slow)) and throttle.has_peers:
                 card = throttled.explain_card(job, slow.rank)
-                yield job.finding("throttled", card, 0.0, predicted, counted_in=self.kind)
+                yield as_part_of(self.kind, job.finding("throttled", card, 0.0, predicted))
         traced = job.traced_waits()
         if traced and traced.has_straggler and not job.stragglers:
             excess = job.untraced(traced, traced.lateness)

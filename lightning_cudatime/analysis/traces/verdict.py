@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from lightning_cudatime.analysis.rule import LEAST_GAIN, LEAST_SHARE, Rule
+from lightning_cudatime.analysis.rule import LEAST_GAIN, LEAST_SHARE, Rule, as_part_of
 from lightning_cudatime.analysis.rules import compute_bound
 from lightning_cudatime.analysis.traces.traced import Traced
 from lightning_cudatime.model.phases import ITERATION
@@ -24,9 +24,9 @@ def diagnose_traces(traces: Sequence[Trace], rules: Iterable[Rule]) -> list[Find
     traced, findings = Traced(traces), []
     for rule in rules:
         for finding in rule.in_traces(traced):
-            is_own = traced.has_straggler and _is_the_stragglers(finding, rule, traced)
-            own = {"rank": traced.trace.rank, "cost": 0.0, "share": 0.0, "counted_in": "straggler"}
-            findings.append(replace(finding, **own) if is_own else finding)  # type: ignore[arg-type]
+            if traced.has_straggler and _is_the_stragglers(finding, rule, traced):
+                finding = as_part_of("straggler", replace(finding, rank=traced.trace.rank))
+            findings.append(finding)
     return sorted(findings, key=lambda it: -it.share) or [compute_bound.of_traces(traced)]
 
 

@@ -187,7 +187,7 @@ def _notes(job: Job, findings: list[Finding]) -> Iterator[str]:
         )
     if hint := padding.hint(job):
         yield hint
-    neighbours = contention.by_neighbours(job.typical.row, contention.cores_of(job.typical))
+    neighbours = contention.by_neighbours(job.typical.row, job.typical.core_use)
     if neighbours and not any(neighbours in finding.message for finding in findings):
         yield neighbours
     if missing := job.summary.world_size - len(job.ranks):

@@ -18,7 +18,7 @@ from lightning_cudatime.analysis.replay import Replay
 from lightning_cudatime.analysis.rule import LARGE_SHARE, LEAST_SHARE, Explanation, loop_time
 from lightning_cudatime.analysis.rules.imbalance import Turns, find_turns
 from lightning_cudatime.analysis.rules.input_bound import is_held_up_by_workers
-from lightning_cudatime.analysis.rules.stall import Stalls, lateness_at_opening, pool_stalls
+from lightning_cudatime.analysis.rules.stall import pool_stalls
 from lightning_cudatime.analysis.rules.straggler import MOST_REPLAYED, find_stragglers
 from lightning_cudatime.analysis.rules.throttled import find_throttles
 from lightning_cudatime.analysis.rules.transfer_bound import pinned_copy_time
@@ -59,16 +59,17 @@ class Job:
         self.summary, self.stage, self.ranks, self.whole = summary, stage, ranks, whole
         self.input = summary.stages[stage].input
         self.on_gpu = summary.clock == "cuda"
+        self.cores = min(rank.row.cores for rank in ranks)  # For each device
         self.is_in_step = self._find_if_in_step()
         self.is_complete = len(ranks) == summary.world_size and self.is_in_step
         self.throttles = find_throttles(ranks)
         self.stragglers = find_stragglers(self)
         self.straggling = {it.cause for it in self.stragglers}
         self.usual = usual_rank(ranks)
-        self.slowest = self.stragglers[0].rank if self.stragglers else max(ranks, key=_work)
-        lateness = lateness_at_opening(summary, stage)
+        self._by_work = sorted(ranks, key=lambda rank: -rank.work)
+        self.slowest = self.stragglers[0].rank if self.stragglers else self._by_work[0]
         # Stalls are too rare to be judged by a short window.
-        self.stalls: dict[str, Stalls] = pool_stalls(whole.ranks if whole else ranks, lateness)
+        self.stalls = pool_stalls(summary, stage, whole.ranks if whole else ranks)
         # What a cause adds beyond any one rank's usual iteration
         self._extras: dict[Cause, float] = defaultdict(float)
 
@@ -217,7 +218,7 @@ class Job:
     def _replay_the_slowest(self) -> list[_Replayed]:
         usual_work = self.slowest.work - (self.stragglers[0].excess if self.stragglers else 0.0)
         slow = {it.rank: usual_work + it.excess for it in self.stragglers}
-        others = sorted((rank for rank in self.ranks if rank not in slow), key=_work, reverse=True)
+        others = [rank for rank in self._by_work if rank not in slow]
         # What looks like the others' work includes their hidden wait for the straggler.
         most = inf if self.summary.sees_all_waits else usual_work
         work = slow | {rank: min(rank.work - self._starved(rank), most) for rank in others}
@@ -259,7 +260,3 @@ class Job:
         is_slow = self.typical.time_in([DATA]) >= LARGE_SHARE * whole
         if is_slow and fetches and fetches.seconds < LARGE_SHARE * (whole + fetches.seconds):
             self._extras[causes.INPUT] += self.stalls.pop(DATA).seconds
-
-
-def _work(rank: Rank) -> float:
-    return rank.work

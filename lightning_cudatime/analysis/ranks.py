@@ -9,7 +9,7 @@ from typing import Final
 
 from lightning_cudatime.model import phases
 from lightning_cudatime.model.phases import IN_ORDER, STEP_SYNC, WAITS, WORK
-from lightning_cudatime.model.schema import PhaseTimes, RankRow, Window
+from lightning_cudatime.model.schema import CoreUse, PhaseTimes, RankRow, Window
 
 # The usual rank is at this quantile. Most may be slow, and among many the fastest is only lucky.
 USUAL_QUANTILE: Final = 0.25
@@ -39,6 +39,8 @@ class Rank:
         self.waits = self.time_in(WAITS)
         self.work = self.total - self.waits
         self.starved = (window.core_wait or 0) * self.total  # Its wait for a free core
+        wait, use = window.core_wait, window.core_use
+        self.core_use = None if wait is None or use is None else CoreUse(wait, use)
 
     def time_in(self, names: Iterable[str]) -> float:
         return sum(self.phases[name].device for name in names if name in self.phases)

@@ -35,22 +35,14 @@ def by_neighbours(row: RankRow, cores: CoreUse | None) -> str | None:
     )
 
 
-def cores_of(rank: Rank) -> CoreUse | None:
-    wait, use = rank.window.core_wait, rank.window.core_use
-    return None if wait is None or use is None else CoreUse(wait, use)
-
-
 def claim(job: Job, rank: Rank, left: Mapping[str, float]) -> Iterator[Claim]:
     """Ranks that keep one another from the cores are an imbalance."""
-    if job.on_gpu or not (cores := cores_of(rank)):
+    if job.on_gpu or not (cores := rank.core_use):
         return
-    if by_neighbours(rank.row, cores) or (cores.wait >= _LEAST_WAIT and _is_crowded(job, rank)):
-        yield from ((phase, _CAUSE, seconds * cores.wait) for phase, seconds in left.items())
-
-
-def _is_crowded(job: Job, rank: Rank) -> bool:
     threads = rank.row.setup.threads or 1
-    return threads > 1 and threads + job.input.workers > rank.row.cores
+    is_crowded = threads > 1 and threads + job.input.workers > rank.row.cores
+    if by_neighbours(rank.row, cores) or (cores.wait >= _LEAST_WAIT and is_crowded):
+        yield from ((phase, _CAUSE, seconds * cores.wait) for phase, seconds in left.items())
 
 
 class Contention(Rule):
@@ -58,7 +50,7 @@ class Contention(Rule):
 
     def explain(self, job: Job, cause: Cause, cost: float, iter_time_after: float) -> Explanation:
         row, window, workers = job.typical.row, job.typical.window, job.input.workers
-        if text := by_neighbours(row, cores_of(job.typical)):
+        if text := by_neighbours(row, job.typical.core_use):
             text += f" {FOR_NEIGHBOURS}"
         else:
             text = (

@@ -11,7 +11,7 @@ from lightning_cudatime.analysis.rule import as_part_of, loop_time
 from lightning_cudatime.model.hangs import Group, Hang, Position
 from lightning_cudatime.model.phases import DATA, LOADER_START, logged_name
 from lightning_cudatime.model.schema import Finding, Summary
-from lightning_cudatime.words import counted, duration, listed, rank_ranges
+from lightning_cudatime.words import counted, duration, rank_ranges
 
 # A finding has a hang's time in its cost if it is of one of these kinds, and costs this part of it.
 _MAY_HOLD_IT, _HOLDING_PART = ("stall", "startup_bound", "evaluation_bound"), 0.7
@@ -44,6 +44,8 @@ def finding(hang: Hang, wall: float) -> Finding:
     own = first.position
     evidence = {"seconds": hang.seconds, "step": own and own.step, "times": 1}
     evidence |= vars(own.line) if own and own.line else {}
+    # As they are after a round through JSON
+    groups = [asdict(group) | {"ranks": list(map(list, group.ranks))} for group in hang.groups]
     return Finding(
         kind="stall" if hang.is_over else "hang",
         stage=(position and position.stage) or "train",
@@ -54,13 +56,8 @@ def finding(hang: Hang, wall: float) -> Finding:
         counted_in=None,
         predicted_iter_time=None,
         message=" ".join(sentences),
-        evidence=evidence | {"groups": [_plain(it) for it in hang.groups]},
+        evidence=evidence | {"groups": groups},
     )
-
-
-def _plain(group: Group) -> dict[str, object]:
-    """As it is after a round through JSON."""
-    return asdict(group) | {"ranks": list(map(list, group.ranks))}
 
 
 def _places(hang: Hang) -> Iterator[str]:
@@ -93,7 +90,7 @@ def _state(group: Group, hang: Hang, for_whom: str = "") -> str:
     if group.state == RUNNING:
         return "went on" if hang.is_over else f"{'is' if is_one else 'are'} not overdue yet"
     if group.state == STOPPED:
-        return f"stopped {whereabouts(it)}"
+        return f"stopped {_whereabouts(it)}"
     verb = "waited" if hang.is_over else "waits" if is_one else "wait"
     if collective := it.collective:
         sizes = f", of sizes {collective.sizes}" if collective.sizes else ""
@@ -111,7 +108,7 @@ def _last_heard(position: Position | None) -> str:
     return f", last heard {_when(position)}{phase}"
 
 
-def whereabouts(it: Position) -> str:
+def _whereabouts(it: Position) -> str:
     """As in "at step 40 in `read_shard` (data.py:31)"."""
     text = _when(it) + (f" in {at(it.line)}" if it.line else "")
     remarks = [f"inside `{it.callee}`"] * bool(it.callee)
@@ -138,24 +135,21 @@ def _advice(hang: Hang) -> Iterator[str]:
         if it.gpu_is_working:
             yield "Its GPU is still working, so a kernel may never end."
         is_loading = it.phase in (DATA, LOADER_START)
-        causes = ["a lock", "storage", "the network"] if is_loading else ["a lock", "a queue"]
-        yield f"See what it waits for, such as {listed(causes).replace(' and ', ' or ')}."
+        causes = "a lock, storage or the network" if is_loading else "a lock or a queue"
+        yield f"See what it waits for, such as {causes}."
         yield "If it is only slow, raise hang_after."
     elif _differ_in_collectives(hang):
         yield "Every rank must make the same collectives, in the same order and of the same sizes."
     elif not hang.has_culprit:
         yield "No rank stands out, so look at the network, and at the collectives' sizes."
-    elif not it.is_users or it.stage is None:
-        is_ahead = any(
-            (it.step or 0) > (peer.step or 0) or it.stage != peer.stage for peer in peers
-        )
+    elif it.is_users and it.stage is not None:
+        yield "Every rank must make the same collectives, so make that call on all or on none."
+    elif any((it.step or 0) > (peer.step or 0) or it.stage != peer.stage for peer in peers):
         yield (
             "It has gone on without their collective, as after fewer batches or a skipped backward."
-            if is_ahead
-            else "Every rank must make the same collectives."
         )
     else:
-        yield "Every rank must make the same collectives, so make that call on all or on none."
+        yield "Every rank must make the same collectives."
 
 
 def _differ_in_collectives(hang: Hang) -> bool:

@@ -66,7 +66,8 @@ class InputBound(Rule):
         return max(LEAST_SHARE * job.iter_time, least)
 
     def explain(self, job: Job, cause: Cause, cost: float, iter_time_after: float) -> Explanation:
-        window, fetch, workers = job.typical.window, job.typical.phases[DATA], job.input.workers
+        window, fetch = job.typical.window, job.typical.phases[DATA]
+        workers, cores = job.input.workers, job.cores
         waiter = "The GPU" if job.on_gpu else "The loop"
         text = f"{waiter} waits {duration(fetch.device)} an iteration for its batch"
         if window.has_bursts:
@@ -75,7 +76,6 @@ class InputBound(Rule):
             text += f", of the {duration(fetch.host)} that a fetch takes"
         text += f". {advice.describe_loaders(job.input)}"
 
-        cores = min(rank.row.cores for rank in job.ranks)
         evidence: dict[str, Any] = {"wait": fetch.device, "num_workers": workers, "cores": cores}
         if (window.awaits_pinning or 0) >= _PINNING_SHARE:
             text += f" {_FOR_PINNING} Or try {advice.of_loader(job.summary, 'pin_memory')}=False."
@@ -98,7 +98,7 @@ class InputBound(Rule):
             return Explanation(
                 DATA, text, evidence | {"name": "prefetching"}, outlook="Then expect at best"
             )
-        neighbours = contention.by_neighbours(row, contention.cores_of(job.typical))
+        neighbours = contention.by_neighbours(row, job.typical.core_use)
         if neighbours and batch.waiting < _WAITING_PART:
             text += f" {_a_batch(job)} is {duration(batch.cpu or 0)} of CPU work." * batch.computes
             text += f" {neighbours} {contention.FOR_NEIGHBOURS}"
@@ -119,7 +119,7 @@ class InputBound(Rule):
         if cheaper and cheaper < (1 - LARGE_SHARE) * pace:
             text += f" Without that function's time, an iteration would take {duration(cheaper)}."
         evidence["without_function"] = cheaper
-        text += f" {_for_workers(job, batch, needed, cores)}"
+        text += f" {_for_workers(job, batch, needed)}"
         outlook = (
             "On these cores, expect" if pace > iter_time_after else "With that cost gone, expect"
         )
@@ -144,11 +144,10 @@ class InputBound(Rule):
         predicted, batch = super().predict(job, cure, cost), _batch(job)
         if predicted is None or _workers_keep_up(*job.ranks):
             return predicted
-        cores = min(rank.row.cores for rank in job.ranks)
         if _prefetches_too_little(job):
-            return max(predicted, batch.floor(cores), batch.seconds / job.input.workers)
+            return max(predicted, batch.floor(job.cores), batch.seconds / job.input.workers)
         if not _is_short_of_cores(job, batch):
-            return max(predicted, batch.floor(cores))
+            return max(predicted, batch.floor(job.cores))
         return _without_function(job, batch, predicted)
 
 
@@ -166,7 +165,7 @@ class _Batch(NamedTuple):
         return self.cpu is not None and self.waiting < _WAITING_PART
 
     def floor(self, cores: float) -> float:
-        return ((self.cpu or 0) + self.others_cpu) / cores if self.cpu else 0.0
+        return (self.cpu + self.others_cpu) / cores if self.cpu else 0.0
 
 
 def _batch(job: Job) -> _Batch:
@@ -205,17 +204,15 @@ def _without_function(job: Job, batch: _Batch, without_wait: float) -> float | N
     left, workers = 1 - batch.place.share, job.input.workers
     if not workers:
         return without_wait + (job.iter_time - without_wait) * left
-    cores = min(rank.row.cores for rank in job.ranks)
-    floor = batch._replace(cpu=(batch.cpu or 0) * left).floor(cores)
+    floor = batch._replace(cpu=(batch.cpu or 0) * left).floor(job.cores)
     # With the cores free again, the step no longer waits for one.
     step = without_wait * (1 - (job.typical.window.core_wait or 0) * (not job.on_gpu))
     return max(step, batch.seconds * left / workers, floor)
 
 
 def _is_short_of_cores(job: Job, batch: _Batch) -> bool:
-    cores = min(rank.row.cores for rank in job.ranks)
-    is_full = job.input.workers >= cores or batch.floor(cores) >= (1 - LARGE_SHARE) * job.iter_time
-    return batch.computes and is_full
+    is_full = batch.floor(job.cores) >= (1 - LARGE_SHARE) * job.iter_time
+    return batch.computes and (job.input.workers >= job.cores or is_full)
 
 
 def _has(cores: float) -> str:
@@ -235,8 +232,8 @@ def _prefetching(job: Job, workers: int) -> str:
     return f"{advice.of_loader(job.summary, 'prefetch_factor')}={ceil(job.input.window / workers)}"
 
 
-def _for_workers(job: Job, batch: _Batch, needed: int, cores: float) -> str:
-    input = job.input
+def _for_workers(job: Job, batch: _Batch, needed: int) -> str:
+    input, cores = job.input, job.cores
     if input.is_iterable:
         return (
             f"{_a_batch(job)} takes {duration(batch.seconds)}, so {counted(needed, 'worker')} "

@@ -49,7 +49,11 @@ def _cure(job: Job, rank: Rank) -> _Cure:
     load = profile.phases.get(OPTIMIZER) if profile else None
     way = max(load.roles, key=load.roles.__getitem__) if load else None
     place = place_in(profile, [OPTIMIZER])
-    fusing = _fusing(job, way)
+    fusing = None
+    if way in _LEFT_BY_FUSING:  # One of torch's optimizers that can be fused was seen not to be.
+        text = "It passes over their memory many times. Give it fused=True, which does so once"
+        text += "." if job.on_gpu else ", and on a CPU needs torch 2.4."
+        fusing = _Cure("not fused", text, None if job.on_gpu else _LEFT_BY_FUSING[way])
 
     if way == roles.CLIPPING and not job.on_gpu:
         text = (
@@ -78,25 +82,13 @@ def _cure(job: Job, rank: Rank) -> _Cure:
         transformers="gradient_accumulation_steps",
         loop="gradient accumulation",
     )
-    text = "It is fused already. " * (way == roles.FUSED)
+    text = "It is fused already. " if way == roles.FUSED else ""
     if place and way == roles.OTHER_WORK and not job.on_gpu:
-        text = (
-            place.sentence("it")
-            + " Make that cheaper, or do it less often." * place.sites[0].is_users
-            + " "
-        )
+        text = f"{place.sentence('it')} "
+        if place.sites[0].is_users:
+            text += "Make that cheaper, or do it less often. "
     text += f"An update costs the same for any batch, so use larger batches, or {accumulate}."
     return _Cure("batch size", text.lstrip())
-
-
-def _fusing(job: Job, way: str | None) -> _Cure | None:
-    """If one of torch's optimizers that can be fused was seen not to be."""
-    if way not in _LEFT_BY_FUSING:
-        return None
-    text = "It passes over their memory many times. Give it fused=True, which does so once"
-    if job.on_gpu:
-        return _Cure("not fused", f"{text}.")
-    return _Cure("not fused", f"{text}, and on a CPU needs torch 2.4.", _LEFT_BY_FUSING[way])
 
 
 class OptimizerBound(Rule):

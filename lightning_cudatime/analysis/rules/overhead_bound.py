@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from lightning_cudatime.analysis import advice, causes
 from lightning_cudatime.analysis.causes import Cause, Segment
 from lightning_cudatime.analysis.leads import LEAST_LEAD, lead_before
-from lightning_cudatime.analysis.places import NOWHERE, Place
+from lightning_cudatime.analysis.places import NOWHERE
 from lightning_cudatime.analysis.rule import LARGE_SHARE, Explanation, Rule
 from lightning_cudatime.model.phases import logged_name
 from lightning_cudatime.words import duration, listed
@@ -35,7 +35,10 @@ class OverheadBound(Rule):
         main, phase = segments[0], logged_name(segments[0].phase)
         host, device = sum(it.host for it in segments), sum(it.device for it in segments)
         name, cure = _name_and_cure(job, cause, segments)
-        place = _place(job, cause, segments)
+        hook = main.hook.name if main.hook and cause != causes.LOOP else None
+        place = job.place({it.phase for it in segments}, hook)
+        if main.hook and main.hook.kind == "garbage_collection":
+            place = NOWHERE  # Unless it was asked for, it strikes anywhere.
         if job.on_gpu and device > host:
             text = f"{duration(device)} of GPU work an iteration is queued in {phase}, "
             text += f"{'most likely ' * bool(main.hook)}by {name.rstrip(',')}. {cure}"
@@ -46,21 +49,12 @@ class OverheadBound(Rule):
             lead = lead_before(job.typical.phases[main.phase])
             has_sync = any(it.drains and it.phase == main.phase for it in job.replay.segments)
             if main.hook and LEAST_LEAD <= lead < main.host and not has_sync:
-                text += (
-                    f" If it calls .item() or the like, {duration(lead)} of that is its own wait"
-                )
-                text += " for the GPU, and dropping the call may be enough."
+                text += f" If it calls .item() or the like, {duration(lead)} of that is its own "
+                text += "wait for the GPU, and dropping the call may be enough."
                 text += f" {advice.FOR_A_FULL_QUEUE}" * main.hook.is_users_code
         return Explanation(
             phase, text, {"name": cause.subject, "host_time": host, **place.evidence()}
         )
-
-
-def _place(job: Job, cause: Cause, segments: list[Segment]) -> Place:
-    hook, phases = segments[0].hook, {it.phase for it in segments}
-    if hook and hook.kind == "garbage_collection":
-        return NOWHERE  # Unless it was asked for, it strikes anywhere.
-    return job.place(phases, hook.name if hook and cause != causes.LOOP else None)
 
 
 def _name_and_cure(job: Job, cause: Cause, segments: list[Segment]) -> tuple[str, str]:

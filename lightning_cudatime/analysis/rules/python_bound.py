@@ -48,9 +48,8 @@ def claim(job: Job, rank: Rank, left: Mapping[str, float]) -> Iterator[Claim]:
 
     for phase in (FORWARD, BACKWARD, COMPUTE):
         if phase in left and phase in profile.phases:
-            foreign, both = (
-                _seconds(profile, phase, it) for it in ([roles.FOREIGN], _OF_SIDE_WORK)
-            )
+            foreign = _seconds(profile, phase, (roles.FOREIGN,))
+            both = _seconds(profile, phase, _OF_SIDE_WORK)
             sure, most = (undistorted(it, profile, phase, left[phase]) for it in (foreign, both))
             backward = left.get(BACKWARD)
             if phase == FORWARD and backward:
@@ -67,22 +66,20 @@ def _loops(profile: Profile, rank: Rank) -> list[Site]:
     parameters = rank.row.setup.parameters
     least_of_layers = _OPERATIONS_PER_TENSOR * parameters.tensors if parameters else inf
 
-    def is_a_loop(it: Site) -> bool:
-        repeats_layers = it.operations >= least_of_layers and it.callee not in _RECURRENT
-        return it.is_users and (
-            it.role == roles.UNCLEAR or (it.role == roles.MODEL and repeats_layers)
-        )
+    def is_a_loop(site: Site) -> bool:
+        if site.operations < max(_LEAST_OPERATIONS, site.seconds / _SMALL_OPERATION):
+            return False
+        repeats_layers = site.operations >= least_of_layers and site.callee not in _RECURRENT
+        return site.role == roles.UNCLEAR or (site.role == roles.MODEL and repeats_layers)
 
     return [
-        it
-        for it in profile.sites
-        if it.phase == FORWARD
-        and is_a_loop(it)
-        and it.operations >= max(_LEAST_OPERATIONS, it.seconds / _SMALL_OPERATION)
+        site
+        for site in profile.sites
+        if site.phase == FORWARD and site.is_users and is_a_loop(site)
     ]
 
 
-def _seconds(profile: Profile, phase: str, wanted: tuple[str, ...] | list[str]) -> float:
+def _seconds(profile: Profile, phase: str, wanted: tuple[str, ...]) -> float:
     """Without hooks and collections, which have findings of their own."""
     in_all = sum(profile.phases[phase].roles.get(role, 0.0) for role in wanted)
     sites = (it for it in profile.sites if it.phase == phase and it.role in wanted)

@@ -6,31 +6,28 @@ from dataclasses import replace
 from lightning_cudatime.analysis.places import at
 from lightning_cudatime.analysis.rule import Rule, is_large, loop_time
 from lightning_cudatime.model.phases import STEP
-from lightning_cudatime.model.schema import Compiles, Finding, Summary
+from lightning_cudatime.model.schema import Finding, Summary
 from lightning_cudatime.words import duration
 
 # Once for a size that turns out to vary and once for evaluation is how it is meant to work.
 _LEAST_RECOMPILES = 3
 
 
-def costly_compiles(summary: Summary) -> Compiles | None:
-    """Those of the rank that has lost most, if they are a finding."""
-    known = filter(None, (row.setup.compiles for row in summary.ranks))
-    most = max(known, key=lambda it: it.recompile_seconds, default=None)
-    if not most or most.recompiles < _LEAST_RECOMPILES:
-        return None
-    return most if most.has_given_up or is_large(summary, most.recompile_seconds) else None
-
-
-def is_a_compile(finding: Finding) -> bool:
-    """Whether those stalls look like compilations, which have no period and no hook."""
-    is_unexplained = not (finding.evidence.get("name") or finding.evidence.get("period"))
-    return finding.kind == "stall" and finding.phase in STEP and is_unexplained
+def _is_a_compile(finding: Finding) -> bool:
+    """The warm-up, or stalls that look like compilations, which have no period and no hook."""
+    name, period = finding.evidence.get("name"), finding.evidence.get("period")
+    is_stall = finding.kind == "stall" and finding.phase in STEP
+    return name == "warm-up" or (is_stall and not (name or period))
 
 
 class Recompilation(Rule):
     def in_run(self, summary: Summary, main_stage: str) -> Iterator[Finding]:
-        if not ((compiles := costly_compiles(summary)) and compiles.function):
+        """Of the rank that has lost most."""
+        known = filter(None, (row.setup.compiles for row in summary.ranks))
+        compiles = max(known, key=lambda it: it.recompile_seconds, default=None)
+        if not (compiles and compiles.function) or compiles.recompiles < _LEAST_RECOMPILES:
+            return
+        if not (compiles.has_given_up or is_large(summary, compiles.recompile_seconds)):
             return
         seconds, reason = min(compiles.recompile_seconds, loop_time(summary)), compiles.reason
         text = (
@@ -57,9 +54,8 @@ class Recompilation(Rule):
     def settle(self, own: Finding, findings: list[Finding]) -> list[Finding]:
         """Each compile is a stall or part of the warm-up too."""
         left, settled = own.cost, []
-        is_warm_up = {id(it): it.evidence.get("name") == "warm-up" for it in findings}
-        for it in sorted(findings, key=lambda it: is_warm_up[id(it)]):
-            if it.cost and (is_a_compile(it) or is_warm_up[id(it)]):
+        for it in sorted(findings, key=lambda it: it.evidence.get("name") == "warm-up"):
+            if it.cost and _is_a_compile(it):
                 rest, left = max(it.cost - left, 0.0), max(left - it.cost, 0.0)
                 if rest < it.cost / 2:
                     continue

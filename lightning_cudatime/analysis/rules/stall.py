@@ -56,18 +56,16 @@ class Stalls(NamedTuple):
     row: RankRow  # That rank's
 
 
-def lateness_at_opening(summary: Summary, stage: str) -> float:
-    """How long after the others a rank may begin an epoch's first step."""
-    start = summary.stages[stage].loader_start
-    seconds = start.inside_iterations + start.outside_iterations + summary.run["other"]
-    return seconds / max(start.times - 1, 1) if summary.world_size > 1 else 0.0
-
-
-def pool_stalls(ranks: Sequence[Rank], lateness: float) -> dict[str, Stalls]:
+def pool_stalls(summary: Summary, stage: str, ranks: Sequence[Rank]) -> dict[str, Stalls]:
     """By the name of a hook, or else of a phase. Where one rank stalls, the others stall in a wait.
 
     Waits that no rank's stall explains come last.
     """
+    start = summary.stages[stage].loader_start
+    between = start.inside_iterations + start.outside_iterations + summary.run["other"]
+    # How long after the others a rank may begin an epoch's first step
+    lateness = between / max(start.times - 1, 1) if summary.world_size > 1 else 0.0
+
     by_culprit: dict[str, dict[Rank, list[Stall]]] = defaultdict(lambda: defaultdict(list))
     for rank in ranks:
         for stall in rank.stalls:
@@ -119,24 +117,13 @@ class Stalled(Rule):
     def in_iterations(self, job: Job) -> Iterator[Finding]:
         unnamed = sum(it.seconds for it in job.stalls.values() if not it.worst.name)
         for culprit, stalls in job.stalls.items():
-            if (
-                stalls.seconds >= LEAST_SHARE * job.iter_time
-                and stalls.seconds * stalls.iterations >= LEAST_TOTAL
-                and (
-                    stalls.worst.name
-                    or stalls.worst.period
-                    or _opens_most_epochs(job, stalls.worst)
-                    or unnamed >= LARGE_SHARE * job.iter_time
-                )
-            ):
-                after = job.period([Cause(self.kind, culprit)])
-                yield job.finding(
-                    self.kind,
-                    _explain(job, stalls),
-                    stalls.seconds,
-                    after,
-                    iterations=stalls.iterations,
-                )
+            worst, seconds, iterations = stalls.worst, stalls.seconds, stalls.iterations
+            if seconds < LEAST_SHARE * job.iter_time or seconds * iterations < LEAST_TOTAL:
+                continue
+            has_a_pattern = worst.name or worst.period or _opens_most_epochs(job, worst)
+            if has_a_pattern or unnamed >= LARGE_SHARE * job.iter_time:
+                explanation, after = _explain(job, stalls), job.period([Cause(self.kind, culprit)])
+                yield job.finding(self.kind, explanation, seconds, after, iterations=iterations)
 
     def in_run(self, summary: Summary, main_stage: str) -> Iterator[Finding]:
         costs = [cost for cost in summary.outside_iterations if cost.during == "other"]
@@ -148,25 +135,21 @@ class Stalled(Rule):
             most = min(hooks, key=lambda cost: abs(cost.sum - seconds))
             place = place_in(row.profile(None, BETWEEN), hook=most.name)
             place = place or place_in(row.profile(main_stage, USUAL), [OUTSIDE], most.name)
-            reloads = most.name.endswith("dataloader") and row.setup.reloads_loaders
             text = (
                 f"Hooks between loops and epochs took {duration(seconds)}. The costliest is "
                 f"{_name_of(most.kind, most.name)}, with up to {duration(most.max)} at a time."
                 f"{place.sentence('it', 1)} "
             )
-            text += (
-                advice.FOR_RELOADING
-                if reloads
-                else advice.for_hook(summary, most.kind, row, most.sum)
-            )
+            if most.name.endswith("dataloader") and row.setup.reloads_loaders:
+                text += advice.FOR_RELOADING
+            else:
+                text += advice.for_hook(summary, most.kind, row, most.sum)
             evidence = {"name": most.name, "times": round(most.sum / most.max) if most.max else 0}
             yield self.run_finding(summary, main_stage, seconds, text, evidence | place.evidence())
             return
 
-        epochs, own = (
-            stage.loader_start.times,
-            sum(it.sum for it in costs if it.name == OWN_CALLBACK),
-        )
+        epochs = stage.loader_start.times
+        own = sum(it.sum for it in costs if it.name == OWN_CALLBACK)
         seconds = summary.run["other"] - sum(it.sum for it in costs if it.kind in _NO_HOOKS)
         batches = stage.iterations / summary.world_size / max(epochs, 1)
         if main_stage == "train" and batches <= _SHORT_EPOCH and is_large(summary, seconds):
@@ -216,15 +199,12 @@ def _place(job: Job, stalls: Stalls) -> Place:
     if worst.leg == DATA and job.input.workers:
         return place_in(row.profile(job.stage, WORKERS))
     phases = PASSES if worst.leg in PASSES else [worst.leg]
-    slow, usual = (
-        place_in(row.profile(job.stage, it), phases, worst.name) for it in (STALLS, USUAL)
-    )
+    slow = place_in(row.profile(job.stage, STALLS), phases, worst.name)
+    usual = place_in(row.profile(job.stage, USUAL), phases, worst.name)
     extra = beyond(slow, usual)
     # What the user has added comes first. A longer backward only follows from it.
-    reordered = extra._replace(
-        sites=sorted(extra.sites, key=lambda it: it.phase == BACKWARD and it.role == MODEL)
-    )
-    return reordered or extra
+    sites = sorted(extra.sites, key=lambda it: it.phase == BACKWARD and it.role == MODEL)
+    return Place(sites, extra.whole) or extra
 
 
 def _name_of(kind: str | None, name: str) -> str:
@@ -235,9 +215,8 @@ def _cure(job: Job, stalls: Stalls, place: Place) -> str:
     if (stall := stalls.worst).kind:
         return advice.for_hook(job.summary, stall.kind, stalls.row, stall.excess)
     if stall.leg == DATA:
-        workers, each = (
-            advice.of_loader(job.summary, it) for it in ("num_workers", "prefetch_factor")
-        )
+        workers = advice.of_loader(job.summary, "num_workers")
+        each = advice.of_loader(job.summary, "prefetch_factor")
         cure = f"Prefetch enough batches to outlast a stall: {workers} times {each}."
         return cure + advice.splitting_first(job.input)
     if stall.leg in WAITS:

@@ -52,7 +52,8 @@ class StartupBound(Rule):
         return self.run_finding(summary, stage, seconds, text, evidence, predicted=steady)
 
     def _loader_start(self, summary: Summary, name: str, stage: StageSummary) -> Finding:
-        start, row = stage.loader_start, _row(summary, stage.loader_start.rank)
+        start = stage.loader_start
+        row = next((row for row in summary.ranks if row.rank == start.rank), summary.ranks[0])
         cost = start.outside_iterations + start.inside_iterations
         recurs = start.times > 1 and cost - start.longest >= _RECURRING_PART * cost
         is_rebuilt = row.setup.reloads_loaders and start.outside_iterations > cost / 2
@@ -119,18 +120,12 @@ class StartupBound(Rule):
         return self.run_finding(summary, name, cost, text, evidence, predicted=steady)
 
 
-def _row(summary: Summary, rank: int) -> RankRow:
-    return next((row for row in summary.ranks if row.rank == rank), summary.ranks[0])
-
-
 def _place_of_start(row: RankRow, name: str, stage: StageSummary) -> Place:
     """The loader's start may lie before the loop, between epochs, or in a first fetch."""
     places = [place_in(row.profile(None, topic), hook=name) for topic in (STARTUP, BETWEEN)]
     places += (place_in(row.profile(name, topic), [LOADER_START]) for topic in (USUAL, WARM_UP))
     place = max(places, key=lambda it: it.whole)
-    if place and place.sites[0].is_users:
-        return place
-    if not stage.input.workers:
+    if (place and place.sites[0].is_users) or not stage.input.workers:
         return place
     # The loop only waits for them. Their usual batch may be what takes so long, or their own start.
     batch = row.stages[name].workers if name in row.stages else None

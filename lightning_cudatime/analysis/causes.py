@@ -34,7 +34,6 @@ _PART_OF: Final[dict[Cause | None, tuple[Cause, ...]]] = {
 
 
 Claim = tuple[str, Cause, float]  # So many seconds of a phase of the step are for that cause.
-Claims = dict[str, dict[Cause, float]]  # By phase
 
 
 class Segment(NamedTuple):

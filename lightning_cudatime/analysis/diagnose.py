@@ -56,17 +56,20 @@ def _of_iterations(summary: Summary) -> tuple[list[Finding], list[str]]:
     if any(row.iterations >= LEAST_ITERATIONS for row in rows):
         findings += (it for rule in RULES.values() for it in rule.in_run(summary, main))
 
-    if jobs := _jobs(summary, main):
-        findings += _in_iterations(jobs)
-        if any(finding.kind == "evaluation_bound" for finding in findings):
-            parts = _in_iterations(_jobs(summary, "validation"))
-            findings += (as_part_of("evaluation_bound", part) for part in parts)
-        findings = _settled(findings)
+    jobs = _jobs(summary, main)
+    findings += _in_iterations(jobs)
+    if jobs and any(finding.kind == "evaluation_bound" for finding in findings):
+        parts = _in_iterations(_jobs(summary, "validation"))
+        findings += (as_part_of("evaluation_bound", part) for part in parts)
+    for own in findings:
+        if own in findings:  # An earlier one may have dropped or changed it.
+            findings = RULES[own.kind].settle(own, findings)
+
+    if jobs:
         if not findings and jobs[-1].is_complete:
             findings = [compute_bound.finding(jobs[-1])]
         notes = list(_notes(jobs[-1], findings))
     else:
-        findings = _settled(findings)
         most = max((row.steady.iterations for row in rows if row.steady), default=0)
         notes = [
             f"Too few iterations for a diagnosis: {most} {'is' if most == 1 else 'are'} steady, "
@@ -80,13 +83,6 @@ def is_urgent(finding: Finding) -> bool:
     """It will end the run, or spoils the other figures. So it comes first, whatever it has cost."""
     is_distorting = finding.evidence.get("name") in slow_setting.DISTORTING
     return finding.kind == "memory_growth" or (finding.kind == "slow_setting" and is_distorting)
-
-
-def _settled(findings: list[Finding]) -> list[Finding]:
-    for own in findings:
-        if own in findings:
-            findings = RULES[own.kind].settle(own, findings)
-    return findings
 
 
 def _ranks(summary: Summary, stage: str, window: Literal["steady", "recent"]) -> list[Rank]:
@@ -145,9 +141,8 @@ def _replayed(job: Job) -> Iterator[Finding]:
 
         for other in [cause for cause in costs if cause != best]:
             on_top = job.worth(other, {*fixed, best})
-            if costs[other] - on_top >= _SAME_TIME_PART * costs[best] and not matters(
-                other, on_top
-            ):
+            is_the_same_time = costs[other] - on_top >= _SAME_TIME_PART * costs[best]
+            if is_the_same_time and not matters(other, on_top):
                 yield as_part_of(finding.kind, _of_cause(job, other, costs[other], fixed))
                 del alone[other]
         fixed.add(best)

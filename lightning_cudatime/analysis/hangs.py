@@ -36,16 +36,14 @@ _COLLECTIVE_IN = {GRADIENT_SYNC: "all_reduce", BUFFER_SYNC: "broadcast", STEP_SY
 
 
 def kind_of(frames: Sequence[Frame], otherwise: str) -> str:
-    modules = {frame.module for frame in frames}
-    if any(module.partition(".")[0] in _DEBUGGERS for module in modules):
+    def runs(*prefixes: str) -> bool:
+        return any(frame.module.startswith(prefixes) for frame in frames)
+
+    if any(frame.module.partition(".")[0] in _DEBUGGERS for frame in frames):
         return DEBUGGER
-    if any(
-        it.startswith(("torch._dynamo.convert_frame", "torch._inductor.comp")) for it in modules
-    ):
+    if runs("torch._dynamo.convert_frame", "torch._inductor.comp"):
         return COMPILE
-    saves = any(
-        it.startswith(("torch.serialization", "torch.distributed.checkpoint")) for it in modules
-    )
+    saves = runs("torch.serialization", "torch.distributed.checkpoint")
     saves = saves or any(frame.function.endswith("save_checkpoint") for frame in frames)
     return CHECKPOINT if saves else otherwise
 

@@ -52,9 +52,8 @@ class Place(NamedTuple):
         return vars(site.line) | {"callee": site.callee, "function_share": self.share}
 
     def _share(self, site: Site) -> float:
-        return min(
-            (site.callee_seconds if _leads_with_callee(site) else site.seconds) / self.whole, 1.0
-        )
+        seconds = site.callee_seconds if _leads_with_callee(site) else site.seconds
+        return min(seconds / self.whole, 1.0)
 
 
 NOWHERE = Place([], 0.0)
@@ -71,9 +70,8 @@ def place_in(
     if hook:
         sites = [it for it in sites if it.hook == hook]
         return Place(_merged(sites), sum(it.seconds for it in sites))
-    return Place(
-        _merged(sites), sum(it.wall for name, it in profile.phases.items() if name in names)
-    )
+    whole = sum(load.wall for name, load in profile.phases.items() if name in names)
+    return Place(_merged(sites), whole)
 
 
 def _merged(sites: Iterable[Site]) -> list[Site]:
@@ -81,11 +79,8 @@ def _merged(sites: Iterable[Site]) -> list[Site]:
     by_line: dict[object, Site] = {}
     for it in sites:
         if known := by_line.get(key := (it.line, it.callee, it.role == MODEL)):
-            seconds, in_callee = (
-                known.seconds + it.seconds,
-                known.callee_seconds + it.callee_seconds,
-            )
-            it = replace(known, seconds=seconds, callee_seconds=in_callee)
+            in_callee = known.callee_seconds + it.callee_seconds
+            it = replace(known, seconds=known.seconds + it.seconds, callee_seconds=in_callee)
         by_line[key] = it
     return sorted(by_line.values(), key=lambda it: -it.seconds)
 

@@ -116,9 +116,8 @@ def _cut_step(own: Segment, rank: Rank, evidence: Evidence) -> Iterator[Segment]
     if lost:
         yield Segment(name, causes.THROTTLING, device=lost)
     free, host = kernels - lost - last, own.host
-    for claimant, seconds in (
-        evidence.claims.get(name, {}).items() if cause != causes.UPDATE else ()
-    ):
+    claims = {} if cause == causes.UPDATE else evidence.claims.get(name, {})
+    for claimant, seconds in claims.items():
         seconds = min(seconds, free)
         on_host = 0.0 if evidence.on_gpu else seconds
         yield Segment(name, claimant, host=on_host, device=seconds)

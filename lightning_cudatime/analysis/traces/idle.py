@@ -47,9 +47,8 @@ def share_out_idle(
                 launches, loader = launches + left, loader + in_fetch
                 gloo, pauses = gloo + in_either - in_fetch, pauses + left * (left >= _LEAST_PAUSE)
     blocking = sum(block.idle for block in blocks)
-    return Idle(
-        *(part * scale for part in (launches, loader, blocking, gloo, queued))
-    ), pauses * scale
+    parts = launches, loader, blocking, gloo, queued
+    return Idle(*(part * scale for part in parts)), pauses * scale
 
 
 def _gaps(work: list[Event]) -> Iterator[tuple[float, float, Event | None]]:

@@ -84,9 +84,14 @@ class Index:
         self.compute: list[Event] = []
         self.communication: list[Event] = []
         self.copies: list[Event] = []
-        if work:
-            self._sort_device_events(work)
-        else:
+        for event in work:
+            if event.category in kineto.COPIES:
+                self.copies.append(event)
+            elif _is_a_collective(event.name):
+                self.communication.append(event)
+            else:
+                self.compute.append(event)
+        if not work:
             self._let_operators_stand_in()
         self.work = sorted(self.compute + self.communication + self.copies, key=_START)
 
@@ -131,15 +136,6 @@ class Index:
             busy[event.pid] += event.length
         self.cards = sorted(busy, key=lambda card: -busy[card])
         return [it for it in work if it.pid == self.cards[0]]
-
-    def _sort_device_events(self, work: list[Event]) -> None:
-        for event in work:
-            if event.category in kineto.COPIES:
-                self.copies.append(event)
-            elif _is_a_collective(event.name):
-                self.communication.append(event)
-            else:
-                self.compute.append(event)
 
     def _let_operators_stand_in(self) -> None:
         self.communication += self.gloo

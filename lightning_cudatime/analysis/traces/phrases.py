@@ -66,9 +66,9 @@ def top_launchers(trace: Trace) -> str:
 
 
 def top_collectives(trace: Trace) -> str:
-    first, parts = next(iter(trace.collectives), None), []
+    parts = []
     for it in trace.collectives[:_MOST_NAMED]:
-        if first and it.exposed >= _LEAST_PART * first.exposed > 0:
+        if it.exposed >= _LEAST_PART * trace.collectives[0].exposed > 0:
             moved = f" ({size(it.bytes)})" if it.bytes else ""
             parts.append(f"{duration(it.exposed)} in {it.name}{moved}")
     return f" The trace has {listed(parts)}." if parts else ""

@@ -73,12 +73,8 @@ def _slowed(row: RankRow, summary: Summary) -> tuple[float, float] | None:
     total = window.usual_iterations or 0
     if min(count, total - count) < _LEAST_ITERATIONS:
         return None
-    after = (total * sum(it.device for it in window.legs.values()) - count * before) / (
-        total - count
-    )
+    usual = sum(it.device for it in window.legs.values())
+    after = (total * usual - count * before) / (total - count)
     noise = summary.stages[row.tracing.order.stage].phases[ITERATION].steady_noise or 0.0
-    return (
-        (before, after)
-        if after - before >= max(LEAST_SHARE * before, LEAST_GAIN, 2 * noise)
-        else None
-    )
+    least = max(LEAST_SHARE * before, LEAST_GAIN, 2 * noise)
+    return (before, after) if after - before >= least else None

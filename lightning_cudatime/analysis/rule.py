@@ -94,21 +94,11 @@ class Rule:
         return findings
 
     def run_finding(
-        self,
-        summary: Summary,
-        stage: str,
-        cost: float,
-        message: str,
-        evidence: dict[str, Any],
-        *,
-        phase: str | None = None,
-        predicted: float | None = None,
+        self, summary: Summary, stage: str, cost: float, message: str, evidence: dict[str, Any]
     ) -> Finding:
-        """`cost` is in seconds of the whole run."""
+        """`cost` is in seconds of the whole run. Set a rank, phase or prediction with `replace`."""
         share = share_of_run(summary, cost)
-        return Finding(
-            self.kind, stage, None, phase, cost, share, None, predicted, message, evidence
-        )
+        return Finding(self.kind, stage, None, None, cost, share, None, None, message, evidence)
 
 
 def as_part_of(kind: str, finding: Finding) -> Finding:

@@ -54,19 +54,11 @@ class Slowdown(Rule):
             "is_gradual": drift.is_gradual,
             **place.evidence(),
         }
-        finding = self.run_finding(
-            summary,
-            main_stage,
-            drift.excess,
-            text,
-            evidence,
-            phase=phase,
-            predicted=drift.iter_time_before,
-        )
+        finding = self.run_finding(summary, main_stage, drift.excess, text, evidence)
         if drift.recent_iterations:
             evidence["recent_iterations"] = drift.recent_iterations
             finding = replace(finding, share=1 - drift.iter_time_before / drift.iter_time_after)
-        yield replace(finding, rank=rank)
+        yield replace(finding, rank=rank, phase=phase, predicted_iter_time=drift.iter_time_before)
 
     def settle(self, own: Finding, findings: list[Finding]) -> list[Finding]:
         """What has grown bit by bit is news. What has changed at once may have a better name."""

@@ -1,6 +1,7 @@
 """Setting the job up, starting the loaders, or the warm-up takes much of the run."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from lightning_cudatime.analysis import advice, roles
 from lightning_cudatime.analysis.places import NOWHERE, Place, place_in
@@ -19,12 +20,15 @@ _ONCE = "A longer run pays that only once."
 
 class StartupBound(Rule):
     def in_run(self, summary: Summary, main_stage: str) -> Iterator[Finding]:
+        found = []
         if seconds := slow_setup(summary):
-            yield self._setup(summary, main_stage, seconds)
+            found.append(self._setup(summary, main_stage, seconds))
         for find in (self._loader_start, self._warm_up):
             parts = [find(summary, name, stage) for name, stage in summary.stages.items()]
             if is_large(summary, sum(part.cost for part in parts)):
-                yield from (part for part in parts if part.share >= LEAST_SHARE)
+                found += (part for part in parts if part.share >= LEAST_SHARE)
+        for finding in found:
+            yield replace(finding, predicted_iter_time=_steady_time(summary.stages[finding.stage]))
 
     def _setup(self, summary: Summary, stage: str, seconds: float) -> Finding:
         row = summary.ranks[0]
@@ -48,8 +52,7 @@ class StartupBound(Rule):
         else:
             text += f"{_ONCE} To shorten it, cache what is built there."
         evidence = {"name": "start-up", "times": 1, **place.evidence()}
-        steady = _steady_time(summary.stages[stage])
-        return self.run_finding(summary, stage, seconds, text, evidence, predicted=steady)
+        return self.run_finding(summary, stage, seconds, text, evidence)
 
     def _loader_start(self, summary: Summary, name: str, stage: StageSummary) -> Finding:
         start = stage.loader_start
@@ -88,8 +91,7 @@ class StartupBound(Rule):
             "times": start.times if recurs else 1,
             **place.evidence(),
         }
-        steady = _steady_time(stage)
-        return self.run_finding(summary, name, cost, text, evidence, phase=DATA, predicted=steady)
+        return replace(self.run_finding(summary, name, cost, text, evidence), phase=DATA)
 
     def _warm_up(self, summary: Summary, name: str, stage: StageSummary) -> Finding:
         cost, steady = stage.warm_up.excess, _steady_time(stage)
@@ -117,7 +119,7 @@ class StartupBound(Rule):
                 )
                 text += f" cuDNN is set to tune its convolutions: set {no_tuning} for short runs."
         evidence = {"name": "warm-up", "times": 1, "core_wait": cores and cores.wait}
-        return self.run_finding(summary, name, cost, text, evidence, predicted=steady)
+        return self.run_finding(summary, name, cost, text, evidence)
 
 
 def _place_of_start(row: RankRow, name: str, stage: StageSummary) -> Place:

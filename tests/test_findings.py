@@ -363,7 +363,7 @@ def test_bursts_of_workers_are_input_and_the_advised_number_cures_them(either_cl
         return summarize(Model(20), Paced(either_clock, 10 * workers + 1, count, 50 * workers))
 
     finding = only(run(workers), "input_bound")
-    assert f"Paced(num_workers={workers})" in finding.message
+    assert f"Paced(batch_size=2, num_workers={workers})" in finding.message
     assert finding.evidence["batch_time"] == pytest.approx(0.050 * workers, rel=0.02)
     assert finding.predicted_iter_time == ms(20)
     assert usual_iteration(run(finding.evidence["workers_needed"])) == ms(20)

@@ -94,6 +94,9 @@ class Failures:
         if not domain.retries:
             self.off.add(domain)
             self.is_timing = TIMING not in self.off
+        self.tell(domain, error)
+
+    def tell(self, domain: Domain, error: Exception) -> None:
         functions, kind = [frame.f_code for frame, _ in walk_tb(error.__traceback__)], type(error)
         # Notes are saved, and a message may hold the user's data. So only the warning has it.
         where = f" in `{functions[-1].co_name}`" if functions else ""

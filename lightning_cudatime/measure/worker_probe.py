@@ -61,9 +61,9 @@ class _ForwardedFailures(Failures):
         super().__init__(rank=0)
         self._channel = channel
 
-    def tell(self, domain: Domain, cause: str) -> None:
+    def tell(self, domain: Domain, error: Exception) -> None:
         with suppress(OSError):
-            self._channel.send(Failure(as_unicode(cause)))
+            self._channel.send(Failure(as_unicode(f"{type(error).__name__}: {error}")))
 
 
 class _Probe:

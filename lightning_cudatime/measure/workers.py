@@ -23,10 +23,6 @@ from lightning_cudatime.model.schema import WorkerBatch
 from lightning_cudatime.model.stacks import WORKERS, Frame, described
 
 
-class WorkerError(Exception):
-    """The probe in a worker has failed."""
-
-
 @cache
 def _channel_of(_process: int) -> Channel:
     """The same for each run of a process, since persistent workers go on to the next."""
@@ -114,7 +110,7 @@ class Workers:
             elif isinstance(message, State):
                 states[message.process] = message
             else:
-                raise WorkerError(message.cause)
+                raise RuntimeError(f"in a worker, {message.cause}")
         self._states = {pid: state for pid, state in states.items() if psutil.pid_exists(pid)}
 
     def _add(self, report: Report) -> None:

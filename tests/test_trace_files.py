@@ -76,6 +76,7 @@ def test_bad_file_gets_one_line_with_the_cause(data, cause):
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 def test_size_limit_counts_unpacked_bytes(monkeypatch, pack):
     monkeypatch.setattr(trace_file, "MOST_GIB", 0)
+    monkeypatch.setattr(trace_file, "_MOST_BYTES_UNCOUNTED", 100)
     assert "past the limit of 0 GiB" in complaint("inspect", written(pack(CLEAN.encode())))
 
 

@@ -39,7 +39,6 @@ class Pass:
     stage: str
     iterator: Iterator[Any]
     is_new: bool = True
-    unseen: int = 0  # How many of its next batches `Inputs` need not be shown
 
 
 @dataclass
@@ -142,11 +141,7 @@ class LoopAdapter:
         session = self._session
         session.work.count((of.stage, None), batch, joins=self._window > 0)
         self._window += 1
-        if of.unseen:
-            of.unseen -= 1
-        else:
-            see = session.inputs[of.stage].see
-            of.unseen = self.failures.run(INPUTS, see, batch, lambda: [of.iterator]) or 0
+        self.failures.run(INPUTS, session.inputs[of.stage].see, lambda: [of.iterator], batch)
         session.poll_if_due(self._write_rows)
 
     def fail_fetch(self, of: Pass, error: BaseException) -> None:

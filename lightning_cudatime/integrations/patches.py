@@ -72,27 +72,6 @@ class CallPatch(Patch[Listener]):
             return self._method(*args, **kwargs)
 
 
-class ArgumentPatch(Patch[Callable[[Any], int | None]]):
-    """Shows one of a call's arguments to a function, which gives a number of calls to skip."""
-
-    def __init__(
-        self,
-        until: ExitStack,
-        owner: object,
-        name: str,
-        see: Callable[[Any], int | None],
-        place: int = 0,
-    ) -> None:
-        self._place, self._to_skip = place, 0
-        super().__init__(until, owner, name, see)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and get_ident() == self._thread and len(args) > self._place:
-            skips = self._to_skip
-            self._to_skip = skips - 1 if skips else self._observer(args[self._place]) or 0
-        return self._method(*args, **kwargs)
-
-
 class StartPatch(Patch[Callable[..., object]]):
     """Calls a function first, with the same arguments."""
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from operator import getitem
 from typing import Any, Generic, TypeVar
 
 from lightning_cudatime.failures import TIMING
@@ -37,10 +38,11 @@ class _Proxy:
             vars(self)[name] = value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _itself, (self._wrapped,)
+        return getitem, ([self._wrapped], 0)
 
 
 def _itself(wrapped: T) -> T:
+    """Loaders that 0.1.0 has pickled, as in a checkpoint, open through this name."""
     return wrapped
 
 

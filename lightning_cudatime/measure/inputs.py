@@ -45,19 +45,14 @@ class Inputs:
         self._is_iterable = any(isinstance(source, IterableDataset) for source in sources)
         self.has_workers = any(loader.num_workers for loader in self._loaders)
 
-    def see(self, batch: Any, iterators: Callable[[], Iterable[Any]]) -> int:
-        """Takes a batch in the host's memory. Gives how many of the next it need not be shown."""
+    def see(self, iterators: Callable[[], Iterable[Any]], batch: Any, *_: Any, **__: Any) -> None:
+        """Takes a batch in the host's memory, with the arguments of the call that moves it."""
         self._batches += 1
         if self._batches <= _FIRST_BATCHES or self._batches % _BATCH_INTERVAL == 0:
             self._weigh(batch)
         if self.has_workers and (prefetched := torch_internals.prefetched(iterators())):
             self._fetches[prefetched] += 1
             self._recent_fetches.append(prefetched)
-        if self.has_workers or self._batches < _FIRST_BATCHES:
-            return 0
-        unseen = -(self._batches + 1) % _BATCH_INTERVAL
-        self._batches += unseen
-        return unseen
 
     def prefetch_shares(self) -> tuple[Shares, Shares]:
         """Of all fetches, and of the recent ones."""

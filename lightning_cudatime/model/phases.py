@@ -5,6 +5,7 @@ from typing import Final, Literal, NamedTuple, get_args
 
 Stage = Literal["train", "validation", "test", "predict"]
 STAGES: Final[tuple[Stage, ...]] = get_args(Stage)
+EVALUATIONS: Final = {"validate": "validation", "test": "test", "predict": "predict"}  # By method
 
 # The index of a loader, or None where Lightning gives none because the stage has only one.
 Loader = int | None

@@ -12,7 +12,7 @@ from lightning_cudatime.analysis.diagnose import LEAST_ITERATIONS
 from lightning_cudatime.analysis.traces.traced import is_answered
 from lightning_cudatime.failures import Domain, warn
 from lightning_cudatime.measure.session import Session
-from lightning_cudatime.model.phases import SECONDS, STAGES
+from lightning_cudatime.model.phases import EVALUATIONS, SECONDS, STAGES
 from lightning_cudatime.model.schema import LOOP, Summary
 from lightning_cudatime.model.traces import USUAL_STEPS, Order, Request, Tracing
 from lightning_cudatime.running.monitor import TICK_SECONDS, BlockingCall
@@ -20,7 +20,6 @@ from lightning_cudatime.running.reporter import Reporter
 from lightning_cudatime.storage.request_file import take_request
 
 _REQUESTS = Domain("looking for requests for a trace")
-_STAGE_OF = {"validate": "validation", "test": "test", "predict": "predict"}
 _TICKS_TO_SPARE, _RATES_KEPT = 1.5, 10
 _TICKS_FOR_A_URL = 3
 _MOST_NAMED_RANKS = 4
@@ -43,7 +42,7 @@ class Orders:
         self._requests: deque[Request] = deque()
         self._free_at = 0.0  # For the next request
         self._latest: Order | None = None  # That rank 0 has given
-        trains = identity.method not in _STAGE_OF
+        trains = identity.method not in EVALUATIONS
         self._is_auto = trains and profile == "auto"
         if trains and isinstance(profile, range):
             self._tracer.accept(Order("profile", "train", profile.start, len(profile), []))
@@ -128,7 +127,7 @@ class Orders:
     def _stage(self) -> str:
         """A plain loop need not train."""
         if (method := self._session.identity.method) != LOOP:
-            return _STAGE_OF.get(method, "train")
+            return EVALUATIONS.get(method, "train")
         return next((it for it in STAGES if self._tracer.next_step(it)), "train")
 
 

@@ -27,10 +27,7 @@ if TYPE_CHECKING:
 # anew with, the file is written anew without those.
 _LEAST_BYTES_TO_REWRITE = 1 << 19
 
-
-def _raw(text: str) -> Any:
-    """A list that the core has already written as JSON."""
-    return msgspec.Raw(text)
+_raw: Any = msgspec.Raw  # For a list that the core has already written as JSON
 
 
 class Journal:

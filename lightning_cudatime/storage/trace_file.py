@@ -27,7 +27,7 @@ from lightning_cudatime.storage.files import File, ForeignFileError, refuse_arch
 
 MOST_GIB = 4  # Unpacked. Reading takes up to three times a trace's size in memory.
 
-_START, _MOST_BYTES_UNCOUNTED, _BLOCK = 1 << 8, 1 << 29, 1 << 24
+_START, _MOST_BYTES_UNCOUNTED = 1 << 8, 1 << 29
 _TELLING = KERNELS | COPIES | RUNTIME | OPERATORS | {ANNOTATION}
 _LATEST = 1e19  # In microseconds
 _RANK_IN_A_NAME = re.compile(r"rank[-_]?(\d{1,9})", re.ASCII)
@@ -129,7 +129,6 @@ def _mended(data: bytes) -> bytes:
 
 
 def _unpacked(file: File, stream: IO[bytes]) -> bytes:
-    size = file.system.size(file.path)
     is_packed = stream.read(2) == b"\x1f\x8b"
     stream.seek(0)
     reader = gzip.GzipFile(fileobj=stream) if is_packed else stream
@@ -139,16 +138,13 @@ def _unpacked(file: File, stream: IO[bytes]) -> bytes:
             refuse_archive(stream)
             raise ForeignFileError(file, "it is not JSON, and so no trace of torch.profiler")
         reader.seek(0)
-        data = reader.read(_MOST_BYTES_UNCOUNTED if is_packed else 0)
-        if is_packed:  # gzip does not store a size this large, so it is counted and not kept.
-            size = len(data)
-            while size <= MOST_GIB << 30 and (block := reader.read(_BLOCK)):
-                size += len(block)
-        if size > MOST_GIB << 30:
-            raise ValueError(f"it is past the limit of {MOST_GIB} GiB unpacked; trace fewer steps")
-        if len(data) < size:
+        data = reader.read(_MOST_BYTES_UNCOUNTED)
+        if len(data) == _MOST_BYTES_UNCOUNTED:  # The rest is counted before it is kept.
+            reader.seek(MOST_GIB << 30)
+            if reader.read(1):
+                raise ValueError(f"unpacked, it is past the limit of {MOST_GIB} GiB; trace less")
             reader.seek(0)
-            data = reader.read(size)
+            data = reader.read()
     except EOFError:
         raise ValueError("it is cut short") from None
     except (gzip.BadGzipFile, zlib.error) as error:

@@ -14,9 +14,8 @@ from lightning_cudatime.integrations.lightning import trainer as of_trainer
 from lightning_cudatime.integrations.lightning.events import TrainerEvents
 from lightning_cudatime.integrations.lightning.namespaces import package_of
 from lightning_cudatime.integrations.lightning.publishing import Publisher
-from lightning_cudatime.integrations.lightning.schedule import EVALUATIONS
 from lightning_cudatime.integrations.patches import ErrorPatch
-from lightning_cudatime.model.phases import SeriesKey
+from lightning_cudatime.model.phases import EVALUATIONS, SeriesKey
 from lightning_cudatime.model.schema import Summary
 from lightning_cudatime.options import Options
 from lightning_cudatime.private_names import IF_PRESENT

@@ -20,7 +20,7 @@ from lightning_cudatime.integrations.lightning import actions
 from lightning_cudatime.integrations.lightning import trainer as of_trainer
 from lightning_cudatime.integrations.lightning.namespaces import package_of
 from lightning_cudatime.integrations.lightning.schedule import Schedule
-from lightning_cudatime.integrations.patches import ArgumentPatch, CallPatch
+from lightning_cudatime.integrations.patches import CallPatch, StartPatch
 from lightning_cudatime.measure import torch_internals
 from lightning_cudatime.measure.forecast import VALIDATION
 from lightning_cudatime.measure.inputs import INPUTS
@@ -146,9 +146,9 @@ class TrainerEvents:
             return getattr(of_trainer.combined_iterator(trainer, stage), "iterators", ())
 
         # No hook is given a batch that is still in the host's memory.
-        see = session.failures.guard(INPUTS, partial(inputs.see, iterators=iterators))
+        see = session.failures.guard(INPUTS, partial(inputs.see, iterators))
         self._loop_patches.close()
-        ArgumentPatch(self._loop_patches, trainer.strategy, "batch_to_device", see)
+        StartPatch(self._loop_patches, trainer.strategy, "batch_to_device", see)
         self._marker.start_loop(stage)
 
     def _stop_loop(self) -> None:

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from lightning_cudatime.integrations.lightning.namespaces import package_of
 from lightning_cudatime.integrations.lightning.trainer import loop_of, validates_by_the_clock
 from lightning_cudatime.measure.forecast import EPOCH_END, ToDo
+from lightning_cudatime.model.phases import EVALUATIONS
 from lightning_cudatime.private_names import IF_PRESENT
 
 if TYPE_CHECKING:
     from pytorch_lightning import Trainer
 
     from lightning_cudatime.measure.session import Session
-
-EVALUATIONS = {"validate": "validation", "test": "test", "predict": "predict"}  # By method
 
 
 class _Place(NamedTuple):

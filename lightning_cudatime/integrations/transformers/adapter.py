@@ -15,7 +15,7 @@ from accelerate import data_loader
 from lightning_cudatime.distributed.group import Group
 from lightning_cudatime.failures import FORECAST, LOGGING, TIMING, Failures
 from lightning_cudatime.integrations import ddp
-from lightning_cudatime.integrations.patches import ArgumentPatch, CallPatch, ErrorPatch, StartPatch
+from lightning_cudatime.integrations.patches import CallPatch, ErrorPatch, StartPatch
 from lightning_cudatime.integrations.transformers import trainer as of_trainer
 from lightning_cudatime.integrations.transformers.publishing import Publisher
 from lightning_cudatime.integrations.transformers.relay import relay_from
@@ -125,6 +125,7 @@ class TrainerAdapter:
     def _attach(self) -> None:
         trainer, session, marker = self._trainer, self._session, self._marker
         until, listen, accelerator = session.cleanup, session.listener, trainer.accelerator
+        guard = self.failures.guard
 
         def block(phase: str, then: str | None = None) -> Listener:
             return listen(partial(marker.enter, phase, then=then), marker.leave)
@@ -132,17 +133,16 @@ class TrainerAdapter:
         CallPatch(
             until, trainer, "get_batch_samples", listen(self._start_fetch, marker.start_batch)
         )
-        ArgumentPatch(until, trainer, "get_batch_samples", partial(setattr, self, "_batches"))
+        StartPatch(until, trainer, "get_batch_samples", guard(INPUTS, self._read_from))
         CallPatch(until, data_loader, "send_to_device", block(phases.TRANSFER))
         for step in ("training_step", "prediction_step"):
             CallPatch(until, trainer, step, block(phases.FORWARD, then=phases.AFTER_STEP))
-            ArgumentPatch(until, trainer, step, self.failures.guard(TIMING, self._take), place=1)
-        ArgumentPatch(until, trainer, "training_step", self.failures.guard(TIMING, self._resume))
+            StartPatch(until, trainer, step, guard(TIMING, self._take))
+        StartPatch(until, trainer, "training_step", guard(TIMING, self._resume))
         CallPatch(until, accelerator, "backward", block(phases.BACKWARD))
         CallPatch(until, accelerator, "clip_grad_norm_", block(phases.OPTIMIZER))
         CallPatch(until, trainer, "evaluation_loop", listen(on_stop=self._stop_evaluation))
-        start_evaluation = self.failures.guard(TIMING, self._start_evaluation)
-        StartPatch(until, trainer, "evaluation_loop", start_evaluation)
+        StartPatch(until, trainer, "evaluation_loop", guard(TIMING, self._start_evaluation))
         relay = partial(relay_from, trainer.callback_handler, 0, self._around_hook)
         CallPatch(until, trainer.callback_handler, "call_event", listen(relay))
         if deepspeed := getattr(accelerator, "deepspeed_engine_wrapped", None):
@@ -191,10 +191,13 @@ class TrainerAdapter:
         inputs = self._session.describe_loaders(stage, [loader])
         inputs.window = self._trainer.args.gradient_accumulation_steps if stage == "train" else 1
         # Accelerate moves each batch inside the fetch, so only this sees it in the host's memory.
-        see = self.failures.guard(INPUTS, partial(inputs.see, iterators=self._iterators))
+        see = self.failures.guard(INPUTS, partial(inputs.see, self._iterators))
         self._loop_patches.close()
-        ArgumentPatch(self._loop_patches, data_loader, "send_to_device", see)
+        StartPatch(self._loop_patches, data_loader, "send_to_device", see)
         self._marker.start_loop(stage)
+
+    def _read_from(self, epoch_iterator: object, *_: Any, **__: Any) -> None:
+        self._batches = epoch_iterator
 
     def _iterators(self) -> Iterable[object]:
         """Accelerate's iterator is a generator, which holds torch's."""
@@ -239,16 +242,16 @@ class TrainerAdapter:
         self._marker.start_fetch()
         self._has_batch, self._steps_before = False, self._trainer.state.global_step
 
-    def _resume(self, _model: object) -> None:
+    def _resume(self, *_: Any, **__: Any) -> None:
         if not self._marker.stage:  # A callback has evaluated in mid-step.
             self._start_fetch()
 
-    def _take(self, batch: Any) -> None:
+    def _take(self, model: object, inputs: Any, *_: Any, **__: Any) -> None:
         if stage := self._marker.stage:
             if self._marker.position == FETCHING:
                 self._marker.start_batch()
             loader = self._set if stage == "validation" else None
-            self._session.work.count((stage, loader), batch, joins=self._has_batch)
+            self._session.work.count((stage, loader), inputs, joins=self._has_batch)
             self._has_batch = True
 
     def _next_step(self, stage: str) -> int:

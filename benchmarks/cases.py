@@ -157,10 +157,8 @@ def endless_epochs() -> Iterator[Case]:
     yield Case("rank 2 turns slow, named live", later, "straggler", 2, "forward_time", is_live=True)
 
 
-def _has_a_sync_in_forward(summary: Summary) -> bool:
-    return ("host_sync", "forward_time") in (
-        (it["kind"], it["phase"]) for it in summary["findings"]
-    )
+def _doubts_forward(summary: Summary) -> bool:
+    return any("no head start in forward_time" in note for note in summary["notes"])
 
 
 def on_a_gpu() -> Iterator[Case]:
@@ -173,7 +171,7 @@ def on_a_gpu() -> Iterator[Case]:
     syncs = replace(hidden, reads_loss_in="callback")
     yield Case("sync in a callback", syncs, "host_sync", says="Housekeeping", fixed=hidden)
     syncs = delayed(GPU, Delay("loader", 40), steps=170, reads_loss_in="step")
-    yield Case("sync in the step", syncs, "input_bound", fixed=GPU, also=_has_a_sync_in_forward)
+    yield Case("sync in the step", syncs, "input_bound", also=_doubts_forward)
     in_bar = replace(hidden, prog_bar=True)
     yield Case("prog_bar=True", in_bar, "host_sync", says="prog_bar=False", fixed=hidden)
     scaled, unscaled = (replace(hidden, precision=f"{it}-mixed") for it in ("16", "bf16"))
@@ -186,22 +184,18 @@ def on_a_gpu() -> Iterator[Case]:
     yield Case(
         "many tiny kernels", tiny, "launch_bound", says="floor", fixed=graphed, bound="floor"
     )
-    for place, count, phase in (
-        ("optimizer", 500, "optimizer_time"),
-        ("callback", 6000, "other_time"),
-    ):
-        batched = replace(GPU, spare_in=place, spare_tensors=count)
-        one_by_one = replace(batched, foreach=False)
-        name = f"{place} without foreach"
-        yield Case(
-            name,
-            one_by_one,
-            "launch_bound",
-            phase=phase,
-            says="foreach",
-            fixed=batched,
-            bound="ceiling",
-        )
+    batched = replace(GPU, spare_in="optimizer", spare_tensors=500)
+    yield Case(
+        "optimizer without foreach",
+        replace(batched, foreach=False),
+        "launch_bound",
+        phase="optimizer_time",
+        says="foreach",
+        fixed=batched,
+        bound="ceiling",
+    )
+    one_by_one = replace(GPU, spare_in="callback", spare_tensors=6000, foreach=False)
+    yield Case("callback without foreach", one_by_one, phase="other_time", says="foreach")
 
 
 GROUPS = (one_process, where_peers_go_wrong, healthy, slow_ranks, other_ranks, endless_epochs)

@@ -95,21 +95,18 @@ def test_scalers_sync_exposes_the_optimizers_launches(run):
     assert "gradient scaler" in summary.findings[0].message
 
 
-def test_sync_at_the_end_of_forward_is_told_by_a_gpu_that_works_all_through_it(run):
-    seen, inferred = run(Job(), reads_loss=True, fetch=38).findings
-    assert (seen.kind, inferred.kind, inferred.phase) == (
-        "input_bound",
-        "host_sync",
-        "forward_time",
-    )
-    assert inferred.predicted_iter_time == about(1000 * steady(run(Job(), fetch=38)))
+def test_sync_at_the_end_of_forward_gets_a_note_and_spoils_the_prediction(run):
+    summary = run(Job(), reads_loss=True, fetch=38)
+    (finding,) = summary.findings
+    assert (finding.kind, finding.predicted_iter_time) == ("input_bound", None)
+    assert "no head start in forward_time, so either it waits for the GPU" in summary.notes[0]
 
 
 @pytest.mark.parametrize("launch", [19, 20, 22])
 def test_forward_that_is_launched_as_fast_as_it_runs_leaves_the_loader_first(run, launch):
     first, *others = run(SLOW_TO_LAUNCH, forward=(Kernels(400, 20, launch),), fetch=45).findings
     assert first.kind == "input_bound"
-    assert all("seems to wait" in it.message for it in others if it.kind == "host_sync")
+    assert "host_sync" not in [finding.kind for finding in others]
 
 
 def test_optimizer_that_lasts_as_long_as_the_lead_only_on_average_is_no_sync(run):
@@ -203,26 +200,33 @@ def test_evaluation_can_be_launch_bound(cuda):
 
 
 @pytest.mark.parametrize(
-    ("changes", "phase"),
+    "changes",
     [
-        ({"update": (Kernels(4000, 6, 32),), "optimizer": ONE_BY_ONE}, "optimizer_time"),
-        ({"update": (Kernels(4000, 6, 32),), "optimizer": ()}, "optimizer_time"),
-        ({"update": (Kernels(4000, 6, 32),), "is_plain_loop": True}, "optimizer_time"),
-        ({"update": (Kernels(1200, 3, 9),), "optimizer": (), "fetch": 22}, "optimizer_time"),
-        ({"in_callback": (Kernels(4000, 8, 32),)}, "other_time"),
-        ({"in_callback": (Kernels(1100, 2.2, 9),), "fetch": 22}, "other_time"),
+        {"update": (Kernels(4000, 6, 32),), "optimizer": ONE_BY_ONE},
+        {"update": (Kernels(4000, 6, 32),), "optimizer": ()},
+        {"update": (Kernels(4000, 6, 32),), "is_plain_loop": True},
+        {"update": (Kernels(1200, 3, 9),), "optimizer": (), "fetch": 22},
     ],
 )
-def test_kernels_for_each_parameter_fill_the_launch_queue(run, changes, phase):
+def test_kernels_for_each_parameter_fill_the_launch_queue(run, changes):
     summary = run(OF_53_MS, **changes)
     assert steady(summary) == about(76, rel=0.04)
     assert {it.kind for it in summary.findings} <= {"launch_bound", "input_bound"}
     (finding,) = (it for it in summary.findings if it.kind == "launch_bound")
-    assert (finding.phase, "foreach" in finding.message) == (phase, True)
+    assert (finding.phase, "foreach" in finding.message) == ("optimizer_time", True)
     assert {"step_time", "lead"} <= finding.evidence.keys()
     # Fewer kernels also take the GPU less time, which is not predicted.
     assert finding.predicted_iter_time == about(53, rel=0.06)
     assert steady(run(OF_53_MS, fetch=changes.get("fetch", 0))) == about(53)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "fetch"), [(Kernels(4000, 8, 32), 0), (Kernels(1100, 2.2, 9), 22)]
+)
+def test_callback_that_fills_the_launch_queue_is_named_with_that_cure(run, kernels, fetch):
+    findings = run(OF_53_MS, in_callback=(kernels,), fetch=fetch).findings
+    (finding,) = (it for it in findings if it.evidence.get("name") == "Ema")
+    assert (finding.phase, "foreach" in finding.message) == ("other_time", True)
 
 
 def test_callback_that_only_works_on_the_host_is_not_taken_for_launches(run):
@@ -294,7 +298,7 @@ def test_slow_pinning_thread_is_told_from_slow_workers(monkeypatch, making, pinn
 def test_throttled_card(run, reasons, name):
     (finding,) = run(Job(throttle=(1200, reasons | POWER_CAP))).findings
     assert (finding.kind, finding.rank, finding.evidence["name"]) == ("throttled", None, name)
-    assert (finding.predicted_iter_time, finding.evidence["clock"]) == (about(54), 1200)
+    assert (finding.cost, finding.predicted_iter_time, finding.evidence["clock"]) == (0, None, 1200)
 
 
 def test_power_cap_alone_is_normal(run):
@@ -302,11 +306,9 @@ def test_power_cap_alone_is_normal(run):
     assert finding.message.startswith("The run is healthy.")
 
 
-def test_card_that_heat_slows_a_little_is_no_finding_and_not_healthy(run):
-    summary = run(Job(throttle=(1920, HEAT)))
-    (finding,) = summary.findings
-    assert (finding.kind, "healthy" in finding.message) == ("compute_bound", False)
-    assert "slowed by heat: it runs at 1,920 MHz" in summary.notes[0]
+def test_card_that_heat_slows_a_little_is_not_healthy(run):
+    (finding,) = run(Job(throttle=(1920, HEAT))).findings
+    assert "slowed by heat: it runs at 1,920 MHz" in finding.message
 
 
 def test_card_that_is_throttled_hard_now_and_then(cuda):
@@ -316,7 +318,7 @@ def test_card_that_is_throttled_hard_now_and_then(cuda):
 
     callback = hooks(on_train_batch_start=flip)
     (finding,) = summarize(Model(45, waits=True), Loader(900), callbacks=[callback]).findings
-    assert (finding.kind, finding.predicted_iter_time) == ("throttled", about(45, rel=0.04))
+    assert (finding.kind, finding.evidence["clock"]) == ("throttled", 1000)
 
 
 @pytest.mark.parametrize(
@@ -326,29 +328,36 @@ def test_slowest_of_several_throttled_cards(run, cards):
     def throttle(world):
         world.nvml.throttle(*cards[torch.distributed.get_rank()])
 
-    first = run(Job(ranks=3, steps=50), throttle).findings[0]
-    assert (first.kind, first.rank, "1,200 MHz" in first.message) == ("straggler", 1, True)
+    findings = run(Job(ranks=3, steps=50), throttle).findings
+    (card,) = (it for it in findings if it.kind == "throttled")
+    assert (findings[0].kind, findings[0].rank, card.evidence["clock"]) == ("straggler", 1, 1200)
 
 
 def test_throttled_straggler_while_waits_are_hidden(run):
     job = Job(ranks=2, slow_rank=1, throttle=(1200, HEAT), sync_dist=True, steps=50)
-    assert [it.predicted_iter_time for it in run(job).findings] == [about(54.5)] * 2
+    verdicts = [(it.kind, it.rank, it.predicted_iter_time) for it in run(job).findings]
+    assert verdicts == [("straggler", 1, None), ("throttled", 1, None)]
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_idle_gpu_tells_the_slow_host_while_waits_are_hidden(run, rank):
-    job = Job(ranks=2, slow_rank=rank, sync_dist=True, steps=80)
-    (finding,) = run(job, in_forward=40).findings
-    assert (finding.kind, finding.rank, finding.phase) == ("straggler", rank, "forward_time")
-    assert finding.predicted_iter_time == about(1000 * steady(run(job)))
+@pytest.mark.parametrize(
+    "job",
+    [
+        Job(ranks=2, slow_rank=1, in_forward=40, steps=80),
+        Job(ranks=8, slow_rank=3, callback=30, callback_syncs=True, exchange=1.1, steps=16),
+    ],
+)
+def test_slow_host_behind_a_hidden_wait_is_left_to_a_trace(run, job):
+    (finding,) = run(job, sync_dist=True).findings
+    assert (finding.kind, finding.evidence["needs_trace"]) == ("compute_bound", True)
+    assert "whether one is slow cannot be told" in finding.message
 
 
 @pytest.mark.parametrize(("reasons", "says"), [(HEAT, "is slowed by heat"), (0, "has a low clock")])
 def test_throttled_card_is_the_cause_of_a_straggler(run, reasons, says):
     first, second = run(Job(ranks=3, slow_rank=1, throttle=(1200, reasons), steps=50)).findings
     assert (first.kind, first.rank, first.predicted_iter_time) == ("straggler", 1, about(54.4))
-    assert f"Its card {says}: it runs at 1,200 MHz, and its peers run at 1,980" in first.message
-    assert (second.kind, second.rank, second.counted_in) == ("throttled", 1, "straggler")
+    assert (second.kind, second.rank, first.evidence["is_throttled"]) == ("throttled", 1, True)
+    assert f"{says}: it runs at 1,200 MHz, and its peers run at 1,980" in second.message
 
 
 def test_clock_of_a_rank_that_alone_works_at_its_power_cap_is_not_blamed(run):
@@ -363,15 +372,6 @@ def test_straggler_whose_peers_wait_behind_a_full_launch_queue(run, cause):
     first = summary.findings[0]
     assert (steady(summary), first.kind, first.rank) == (about(110.9), "straggler", 1)
     assert (first.predicted_iter_time, steady(run(job))) == (about(54.4), about(54.4))
-
-
-@pytest.mark.parametrize("rank", [3, 7])
-def test_slow_callback_late_in_the_ring_while_waits_are_hidden(run, rank):
-    job = Job(ranks=8, slow_rank=rank, sync_dist=True, callback_syncs=True, exchange=1.1, steps=16)
-    summary = run(job, callback=30)
-    (finding,) = summary.findings
-    assert (summary.sees_all_waits, finding.kind, finding.rank) == (False, "straggler", rank)
-    assert (finding.evidence["name"], finding.predicted_iter_time) == ("Ema", about(55.2))
 
 
 def test_waiting_in_nccl_is_busy_but_no_work(run):

@@ -144,7 +144,7 @@ def test_what_the_gpu_hides_and_a_sync_that_costs_nothing_are_no_finding(cuda, p
     assert "The run is healthy" in only(replace(plan, steps=100).run(), "compute_bound").message
 
 
-@pytest.mark.parametrize("syncs_in", [None, "forward", "optimizer"])
+@pytest.mark.parametrize("syncs_in", [None, "optimizer"])
 def test_headroom_is_just_what_the_loader_may_add(cuda, syncs_in):
     plan = Plan(fetch=2, syncs_in=syncs_in, steps=100)
     before = plan.run()
@@ -161,7 +161,6 @@ def test_headroom_is_just_what_the_loader_may_add(cuda, syncs_in):
         ("callback", "other_time", "in Reads (other_time)"),
         ("hook", "optimizer_time", "in Norms (optimizer_time)"),
         ("optimizer", "optimizer_time", "a gradient norm"),
-        ("forward", "forward_time", ".item()"),
     ],
 )
 def test_sync_and_the_loader_that_it_exposes_are_both_given_and_counted_once(
@@ -169,16 +168,14 @@ def test_sync_and_the_loader_that_it_exposes_are_both_given_and_counted_once(
 ):
     plan = Plan(fetch=44, syncs_in=place, steps=100)
     summary = plan.run()
-    first, second = summary.findings
-    assert (first.counted_in, second.cost, second.counted_in) == (None, 0, first.kind)
-    # One in forward is only inferred, and so comes second.
-    syncs, loader = (second, first) if place == "forward" else (first, second)
+    syncs, loader = summary.findings
+    assert (syncs.counted_in, loader.cost, loader.counted_in) == (None, 0, "host_sync")
     assert (syncs.kind, syncs.phase, loader.kind) == ("host_sync", phase, "input_bound")
     assert says in syncs.message
     for finding, fix in ((syncs, {"syncs_in": None}), (loader, {"fetch": 0})):
         after = usual_iteration(replace(plan, **fix).run())
         assert finding.predicted_iter_time == pytest.approx(after, rel=0.02)
-    assert first.cost == pytest.approx(99 * (usual_iteration(summary) - 0.050), rel=0.05)
+    assert syncs.cost == pytest.approx(99 * (usual_iteration(summary) - 0.050), rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -203,7 +200,6 @@ def test_costs_add_up_on_the_host_clock_and_come_in_order(cpu):
     assert kinds(summary) == ["overhead_bound", "input_bound", "transfer_bound"]
     assert [it.cost for it in summary.findings] == [ms(19 * 40), ms(19 * 20), ms(19 * 10)]
     assert [it.predicted_iter_time for it in summary.findings] == [ms(80), ms(100), ms(110)]
-    assert "and 50.00 ms with the other findings mended too" in summary.findings[-1].message
 
 
 def drawn_plan(seed):
@@ -245,7 +241,6 @@ def test_any_prediction_is_within_a_tenth(cuda, plan):
 def test_device_work_whose_removal_would_expose_the_host(cuda):
     finding = only(Plan(transfer=30, callback=65).run(), "transfer_bound")
     assert (finding.cost, finding.predicted_iter_time) == (ms(19 * 30), ms(70))
-    assert "and 50.00 ms once Late is quicker too" in finding.message
     assert kinds(Plan(transfer=20, fetch=65).run()) == ["transfer_bound"]  # Neither gains alone.
 
 
@@ -276,7 +271,8 @@ def test_long_forward_without_a_lead_may_sync_or_be_slow_on_the_host(cuda, syncs
             return slow_backward(self.layer(batch).sum(), lambda: gpu(30))
 
     measured = summarize(Unclear(), Loader(150, 40))
-    assert ("host_sync" in kinds(measured), "launch_bound" in kinds(measured)) == (syncs, not syncs)
+    is_in_doubt = any("no head start in forward_time" in note for note in measured.notes)
+    assert (is_in_doubt, "launch_bound" in kinds(measured)) == (syncs, not syncs)
 
     cuda.nvml.is_mig = True
     finding = only(summarize(Unclear(), Loader(20, 10)), "compute_bound")

@@ -42,7 +42,6 @@ def test_prediction_stops_at_the_next_slowest_rank(play):
     summary = play(8, lambda rank, _: {"forward": {5: 60, 2: 50}.get(rank, 0)})
     first, second = summary.findings
     assert (first.rank, first.predicted_iter_time, first.cost) == (5, ms(85), ms(120 * 60))
-    assert "and 35.00 ms with every slow rank mended" in first.message
     assert (second.rank, second.cost, second.counted_in) == (2, 0, "straggler")
 
 
@@ -51,7 +50,6 @@ def test_slow_node_of_many_ranks(play):
     assert {finding.rank for finding in summary.findings} == {24, 25, 26, 27}
     assert "In all, 8 ranks are slow" in summary.findings[0].message
     assert summary.findings[0].cost == ms(120 * 20)
-    assert "and 35.00 ms with every slow rank mended" in summary.findings[0].message
 
 
 def test_slow_ranks_on_either_side_of_a_wait(play):
@@ -68,12 +66,12 @@ def test_slow_rank_among_uneven_batches_is_no_slow_network(play):
     findings = {finding.kind: finding for finding in run(14).findings}
     assert (set(findings), findings["straggler"].rank) == ({"imbalance", "straggler"}, 1)
     mended = run(0).findings[0].evidence["iter_time"]
-    assert findings["straggler"].predicted_iter_time == pytest.approx(mended, rel=0.05)
+    assert findings["straggler"].predicted_iter_time <= mended
 
 
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("is_shared", [False, True])
-def test_prediction_allows_for_the_uneven_batches_that_a_slow_rank_masks(play, size, is_shared):
+def test_prediction_is_a_bound_where_a_slow_rank_masks_uneven_batches(play, size, is_shared):
     def run(excess):
         def extra(rank, step):
             uneven = random.Random(step * size + rank * (not is_shared)).uniform(0, 30)
@@ -83,7 +81,8 @@ def test_prediction_allows_for_the_uneven_batches_that_a_slow_rank_masks(play, s
 
     first, mended = run(60).findings[0], run(0).findings[0].evidence["iter_time"]
     assert (first.kind, first.rank) == ("straggler", 1)
-    assert first.predicted_iter_time == pytest.approx(mended, rel=0.05)
+    assert first.predicted_iter_time <= 1.05 * mended
+    assert "Then expect at best" in first.message
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -123,7 +122,7 @@ def test_hidden_wait_is_not_blamed_although_another_rank_waits_openly(play):
     late = {1: {"forward": 25}, 2: {"loader": 25}}
     summary = with_hidden_waits(play(3, lambda rank, _: late.get(rank, {})))
     assert verdicts(summary) == [("straggler", 2, "data_time")]
-    assert summary.findings[0].predicted_iter_time == ms(35)
+    assert summary.findings[0].predicted_iter_time is None
 
 
 def test_every_rank_is_slow_somewhere_and_waits_are_hidden(play):

@@ -21,7 +21,6 @@ SYNCS: Final = Cause("host_sync")  # All together, since any one that is left em
 PAGEABLE_SYNC: Final = Cause("host_sync", "pageable")
 LAUNCHES: Final = Cause("launch_bound")  # All of the host's time in the step's own work
 UPDATE: Final = Cause("launch_bound", "optimizer")
-THROTTLING: Final = Cause("throttled")
 IMBALANCE: Final = Cause("imbalance")
 CROWDING: Final = Cause("imbalance", "cores")
 COMMUNICATION: Final = Cause("communication_bound")
@@ -46,7 +45,6 @@ class Segment(NamedTuple):
     idle: float = 0.0  # How long the device was seen to wait for it
     drains: bool = False  # The host waits here for the device.
     hook: Hook | None = None
-    is_inferred: bool = False  # From the readings, where no lead was seen to collapse
 
     @property
     def name(self) -> str:

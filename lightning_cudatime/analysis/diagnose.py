@@ -8,7 +8,7 @@ from importlib import import_module
 from pkgutil import iter_modules
 from typing import Literal
 
-from lightning_cudatime.analysis import causes, rules
+from lightning_cudatime.analysis import rules
 from lightning_cudatime.analysis.causes import Cause
 from lightning_cudatime.analysis.job import Job
 from lightning_cudatime.analysis.ranks import Rank
@@ -21,7 +21,6 @@ from lightning_cudatime.analysis.rules import (
     launch_bound,
     padding,
     slow_setting,
-    throttled,
 )
 from lightning_cudatime.analysis.savings import with_saving
 from lightning_cudatime.analysis.traces.verdict import notes_on_tracing, with_trace
@@ -151,35 +150,14 @@ def _replayed(job: Job) -> Iterator[Finding]:
 
 def _of_cause(job: Job, cause: Cause, cost: float, fixed: set[Cause]) -> Finding:
     rule = RULES["imbalance" if imbalance.is_behind(job, cause, cost) else cause.kind]
-    after = job.period({*fixed, cause})
-    explanation = rule.explain(job, cause, cost, after)
-    cure = explanation.cure or cause
-    jointly = "with the other findings mended too", job.period({*fixed, cure})
-    if job.period(fixed) - after < cost - LEAST_SHARE * job.iter_time:
-        jointly = _host_limit(job, cause, fixed) or jointly
-    predicted = rule.predict(job, cure, cost)
-    has_own_limit = predicted is not None and predicted > job.period([cure])
-    return job.finding(
-        rule.kind, explanation, cost, predicted, jointly=None if has_own_limit else jointly
-    )
-
-
-def _host_limit(job: Job, mended: Cause, fixed: set[Cause]) -> tuple[str, float] | None:
-    """The host's longest work that a finding could remove, and the time without all such."""
-    removable = [*job.causes(), *[causes.LAUNCHES] * launch_bound.idles_in_step(job)]
-    if not (others := job.replay.of(*(cause for cause in removable if cause != mended))):
-        return None
-    limit = max(others, key=lambda segment: segment.host).name
-    return f"once {limit} is quicker too", job.period({*fixed, *removable})
+    explanation = rule.explain(job, cause, cost, job.period({*fixed, cause}))
+    predicted = rule.predict(job, explanation.cure or cause, cost)
+    return job.finding(rule.kind, explanation, cost, predicted)
 
 
 def _notes(job: Job, findings: list[Finding]) -> Iterator[str]:
-    if job.throttles and not any(finding.kind == "throttled" for finding in findings):
-        rank, throttle = max(job.throttles.items(), key=lambda item: item[1].loss)
-        yield (
-            f"The card of rank {rank.row.rank} {throttled.describe(throttle)} For now that costs "
-            "little."
-        )
+    if (phase := job.phase_in_doubt()) and any(it.kind != "compute_bound" for it in findings):
+        yield compute_bound.doubt_about(phase)
     if hint := padding.hint(job):
         yield hint
     neighbours = contention.by_neighbours(job.typical.row, job.typical.core_use)

@@ -24,7 +24,6 @@ class GpuTime(NamedTuple):
     in_stalls: float  # So much of the work may belong to stalls, and leave the step more idle.
     starved: dict[str, float]  # Idle, and the host was not ahead. Only the phases' sum is measured.
     gaps: float  # Idle in the step, although the host was ahead
-    in_hooks: float  # Kernels in time that the marks take for idle
 
     @property
     def idle_in_step(self) -> float:
@@ -37,7 +36,6 @@ class Evidence(NamedTuple):
     on_gpu: bool = False
     step: StepSettings = UNKNOWN_STEP
     gpu: GpuTime | None = None
-    throttled_part: float = 0.0  # Of the kernels' time
     pinned_copy: float | None = None  # How long a pageable batch would take to copy if pinned
     claims: Mapping[str, Mapping[Cause, float]] = MappingProxyType({})  # On the step's own time
 
@@ -57,7 +55,7 @@ def gpu_time(rank: Rank, summary: Summary) -> GpuTime | None:
     work, noise = max(kernels - waiting, 0.0), use.noise
 
     occupied = {n: it.device - seen_idle(n, it) for n, it in rank.phases.items() if n in WORK}
-    copying = occupied.pop(TRANSFER, 0.0)
+    occupied.pop(TRANSFER, None)  # A copy is no kernel.
     idle = sum(occupied.values()) - work
     starved = _share_out(idle, rank) if idle > noise else {}
     return GpuTime(
@@ -66,7 +64,6 @@ def gpu_time(rank: Rank, summary: Summary) -> GpuTime | None:
         in_stalls=rank.stalled(STEP),
         starved=starved,
         gaps=idle - sum(starved.values()) if idle > noise else 0.0,
-        in_hooks=max(-idle - copying - rank.stalled(WORK), 0.0),
     )
 
 

@@ -15,7 +15,7 @@ from lightning_cudatime.analysis.leads import is_quick_to_launch
 from lightning_cudatime.analysis.places import Place, place_in
 from lightning_cudatime.analysis.ranks import Rank, usual_rank
 from lightning_cudatime.analysis.replay import Replay
-from lightning_cudatime.analysis.rule import LARGE_SHARE, LEAST_SHARE, Explanation, loop_time
+from lightning_cudatime.analysis.rule import LARGE_SHARE, Explanation, loop_time
 from lightning_cudatime.analysis.rules.imbalance import Turns, find_turns
 from lightning_cudatime.analysis.rules.input_bound import is_held_up_by_workers
 from lightning_cudatime.analysis.rules.stall import pool_stalls
@@ -86,10 +86,7 @@ class Job:
     def causes(self) -> list[Cause]:
         """Those that all ranks share. Of two that would win the same, the simpler fix is first."""
         found = [segment.cause for segment in self.replay.segments]
-        drains = [it for it in self.replay.segments if it.cause == causes.SYNCS]
-        if drains:  # One that is only inferred yields to what was seen.
-            found = [cause for cause in found if cause != causes.SYNCS]
-            found.insert(len(found) if all(it.is_inferred for it in drains) else 0, causes.SYNCS)
+        found.sort(key=lambda cause: cause != causes.SYNCS)
         if self.turns and self.summary.sees_all_waits:  # Else a hidden wait may be what varies.
             found += [self.turns.cause, causes.CROWDING]
         # Two are parts of the transfer, and the launches get what is left at the end.
@@ -109,8 +106,6 @@ class Job:
         # Two stragglers on either side of a wait also wait for each other, until one is mended.
         if len(ranks) == len(self._replayed):
             usual += self._unexplained
-        elif self.turns and self.turns.cause not in fixed:
-            usual += self.turns.masked
         usual += sum(seconds for cause, seconds in self._extras.items() if cause not in fixed)
         if causes.INPUT not in fixed:
             usual = max(usual, *(rank.loader_period for rank in ranks))
@@ -145,11 +140,11 @@ class Job:
             return max(min(wait, room), 0.0)
         return wait * min(self.iter_time / traced.span, 1.0)
 
-    def is_predictable(self) -> bool:
-        """Only a lead from backward could hide anything under one reading and not the other."""
+    def phase_in_doubt(self) -> str | None:
+        """An unclear phase spoils predictions only if a lead from backward could hide anything."""
         backward = self.typical.phases.get(BACKWARD)
         has_lead = self.on_gpu and backward and is_quick_to_launch(backward)
-        return not (has_lead and self.replay.unclear_phase())
+        return self.replay.unclear_phase() if has_lead else None
 
     def finding(
         self,
@@ -159,14 +154,12 @@ class Job:
         predicted: float | None = None,
         *,
         iterations: int | None = None,
-        jointly: tuple[str, float] | None = None,
     ) -> Finding:
         """Makes one that costs each iteration so many `seconds`.
 
         Args:
             predicted: The iteration's time after the change, if that is known.
             iterations: How many it is paid in, if those are not this job's.
-            jointly: A further change in words, and the iteration's time after both.
         """
         text, evidence = explanation.text, {"iter_time": self.iter_time, **explanation.evidence}
         if self.whole and iterations is None:
@@ -174,10 +167,7 @@ class Job:
             text = f"The run has slowed to {duration(self.iter_time)} an iteration. {text}"
         if predicted is not None:
             text += f" {explanation.outlook} {duration(predicted)} an iteration in place of "
-            text += duration(self.iter_time)
-            if jointly and predicted - jointly[1] >= LEAST_SHARE * predicted:
-                text += f", and {duration(jointly[1])} {jointly[0]}"
-            text += "."
+            text += f"{duration(self.iter_time)}."
         whole = self.whole or self
         steady_time = whole.iter_time * whole.slowest.window.iterations
         weight = min(steady_time / (loop_time(self.summary) or 1), 1)
@@ -240,7 +230,6 @@ class Job:
             claims=claims_on(self, rank),
             step=self.summary.step_settings if self.stage == "train" else UNKNOWN_STEP,
             gpu=gpu_time(rank, self.summary),
-            throttled_part=self.throttles[rank].loss if rank in self.throttles else 0.0,
             pinned_copy=pinned_copy_time(rank, self.input),
         )
 

@@ -12,7 +12,6 @@ from lightning_cudatime.analysis.causes import Cause, Segment
 from lightning_cudatime.analysis.gpu_time import Evidence
 from lightning_cudatime.analysis.leads import LEAST_LEAD, builds_no_lead
 from lightning_cudatime.analysis.ranks import Rank
-from lightning_cudatime.analysis.rules.host_sync import forward_drains
 from lightning_cudatime.analysis.segments import cut
 from lightning_cudatime.model.phases import COMPUTE, DATA, FORWARD, HOST_ONLY, WAITS
 
@@ -72,8 +71,8 @@ class Replay:
     def unclear_phase(self) -> str | None:
         """A step that builds no lead may sync, or keep the device waiting, if no reading tells."""
         for name in (COMPUTE, FORWARD):
-            is_clear = self.evidence.starved(name) or forward_drains(self.rank, self.evidence)
-            if name in self.rank.phases and builds_no_lead(self.rank.phases[name]) and not is_clear:
+            times = self.rank.phases.get(name)
+            if times and builds_no_lead(times) and not self.evidence.starved(name):
                 return name
         return None
 

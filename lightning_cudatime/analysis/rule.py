@@ -87,7 +87,7 @@ class Rule:
 
     def predict(self, job: Job, cure: Cause, cost: float) -> float | None:
         """The steady `iter_time` once such a cause is gone."""
-        return job.period([cure]) if job.is_predictable() else None
+        return None if job.phase_in_doubt() else job.period([cure])
 
     def settle(self, own: Finding, findings: list[Finding]) -> list[Finding]:
         """All findings, once they no longer count the time of this rule's own a second time."""

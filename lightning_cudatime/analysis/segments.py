@@ -39,13 +39,10 @@ def cut(rank: Rank, waits: Mapping[str, float], evidence: Evidence) -> list[Segm
     seconds: dict[Cause | None, float] = defaultdict(float)
     for segment in segments:
         seconds[segment.cause] += segment.host + segment.device
-    launching = launch_bound.hook_that_launches(segments, evidence)
     for place, it in enumerate(segments):
         is_small = seconds[it.cause] < LEAST_SHARE * rank.total
         if it.cause and it.cause.kind == "overhead_bound" and it.hook and is_small:
             segments[place] = it._replace(cause=causes.LOOP)
-        elif it.hook and it is launching:
-            segments[place] = it._replace(cause=Cause("launch_bound", it.hook.name))
     return segments
 
 
@@ -94,28 +91,20 @@ def _cut_work(name: str, rank: Rank, evidence: Evidence) -> Iterator[Segment]:
 def _cut_step(own: Segment, rank: Rank, evidence: Evidence) -> Iterator[Segment]:
     """Into the host's launches and the device's kernels, where the readings tell them apart."""
     name, times, gpu = own.phase, rank.phases[own.phase], evidence.gpu
-    drains = name == phases.FORWARD and host_sync.forward_drains(rank, evidence)
-    starved = 0.0 if drains else evidence.starved(name)
-    if drains:
-        backward = rank.phases[phases.BACKWARD]
-        own = own._replace(host=own.device * backward.host / backward.device)
-
+    starved = evidence.starved(name)
     gaps = 0.0
     if gpu and gpu.gaps:  # Shared out by the kernels' time
         in_step = (it for it in phases.STEP if it in rank.phases)
         whole = sum(rank.phases[it].device - evidence.starved(it) for it in in_step)
         gaps = (own.device - starved) * min(gpu.gaps / whole, 1.0) if whole else 0.0
     kernels = own.device - starved - gaps
-    lost = kernels * evidence.throttled_part
     # What the host has left queued cannot have run while it was still launching.
-    last = min(times.lead, kernels - lost) if starved else 0.0
+    last = min(times.lead, kernels) if starved else 0.0
 
     cause = causes.LAUNCHES if gpu else None
     if name == phases.OPTIMIZER and launch_bound.updates_one_by_one(times, evidence):
         cause = causes.UPDATE
-    if lost:
-        yield Segment(name, causes.THROTTLING, device=lost)
-    free, host = kernels - lost - last, own.host
+    free, host = kernels - last, own.host
     claims = {} if cause == causes.UPDATE else evidence.claims.get(name, {})
     for claimant, seconds in claims.items():
         seconds = min(seconds, free)
@@ -125,8 +114,6 @@ def _cut_step(own: Segment, rank: Rank, evidence: Evidence) -> Iterator[Segment]
     yield Segment(name, None, device=free)
     yield Segment(name, cause, host=host, device=gaps, idle=starved)
     yield Segment(name, None, device=last)
-    if drains:
-        yield Segment(name, causes.SYNCS, drains=True, is_inferred=True)
 
 
 def _launcher_in(name: str, parts: Sequence[Segment]) -> int:

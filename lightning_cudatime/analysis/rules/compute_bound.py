@@ -76,11 +76,7 @@ def finding(job: Job) -> Finding:
         text += f" The step includes {exposed} of communication that no compute hides."
     elif not job.summary.sees_all_waits:
         text += " The step includes waits for other ranks, so whether one is slow cannot be told."
-    elif (
-        _is_busy(job)
-        and not (job.whole or job.throttles or padding.hint(job))
-        and waiting < WAIT_SHARE
-    ):
+    elif _is_busy(job) and not (job.whole or padding.hint(job)) and waiting < WAIT_SHARE:
         text = f"{_HEALTHY} {text}"
     text += f" Nothing large was found in {listed(_checked(job))}."
 
@@ -96,14 +92,17 @@ def finding(job: Job) -> Finding:
     elif headroom is not None:
         text += " Nothing hides the loader, so any more time in it would show in full."
     if unclear and not _is_busy(job):
-        text += (
-            f" The host gets no head start in {unclear}, so either it waits for the GPU there, "
-            f"which {SYNC_FINDER} would show, or the GPU waits for it, which larger batches would "
-            "cure."
-        )
+        text += f" {doubt_about(unclear)}"
     evidence = {"step_time": step, "fetch_headroom": headroom, "most_batch_time": limit}
     evidence |= job.place([FORWARD, COMPUTE]).evidence()
     return job.finding("compute_bound", Explanation(COMPUTE, text, evidence), 0.0)
+
+
+def doubt_about(phase: str) -> str:
+    return (
+        f"The host gets no head start in {phase}, so either it waits for the GPU there, which "
+        f"{SYNC_FINDER} would show, or the GPU waits for it, which larger batches would cure."
+    )
 
 
 def _parts(job: Job) -> str:

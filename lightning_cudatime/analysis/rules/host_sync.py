@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_cudatime.analysis import advice, causes, leads
 from lightning_cudatime.analysis.causes import Cause, Segment
-from lightning_cudatime.analysis.gpu_time import USUAL_GAPS, Evidence
+from lightning_cudatime.analysis.gpu_time import Evidence
 from lightning_cudatime.analysis.leads import COLLAPSED_PART, lead_before
-from lightning_cudatime.analysis.ranks import Rank
 from lightning_cudatime.analysis.rule import Explanation, Rule
-from lightning_cudatime.analysis.rules.launch_bound import leaves_a_full_queue, updates_one_by_one
+from lightning_cudatime.analysis.rules.launch_bound import updates_one_by_one
 from lightning_cudatime.analysis.rules.transfer_bound import moves_a_batch
 from lightning_cudatime.analysis.traces import phrases
 from lightning_cudatime.model import phases
@@ -30,8 +29,6 @@ if TYPE_CHECKING:
 _ALWAYS_OUTLASTED_PART = 0.995
 # A hook that is the sync takes this part of the lead. With a short lead, any is within tolerance.
 _LEAST_PART_OF_LEAD = 0.5
-# A phase is known to be all work only if the readings' noise is under this part of it.
-_MOST_NOISE_PART = 0.2
 _MOST_KEYS = 4
 
 _FOR_READS = (
@@ -77,19 +74,6 @@ def split(
     return earlier, list(later.values())
 
 
-def forward_drains(rank: Rank, evidence: Evidence) -> bool:
-    """Whether it builds no lead although the GPU works all through it, and backward builds one."""
-    forward, backward = rank.phases.get(FORWARD), rank.phases.get(phases.BACKWARD)
-    if not (forward and backward and evidence.gpu):
-        return False
-    return (
-        leads.builds_no_lead(forward)
-        and leads.is_quick_to_launch(backward)
-        and evidence.starved(FORWARD) <= USUAL_GAPS * rank.total
-        and evidence.gpu.noise + evidence.gpu.in_stalls <= _MOST_NOISE_PART * forward.device
-    )
-
-
 def _find_drain(name: str, times: PhaseTimes, evidence: Evidence) -> _Drain | None:
     own, hooks, lead = len(times.hooks), list(enumerate(times.hooks)), lead_before(times)
     has_stayed = name != phases.DATA and times.host >= leads.OUTLASTED_PART * lead
@@ -103,9 +87,7 @@ def _find_drain(name: str, times: PhaseTimes, evidence: Evidence) -> _Drain | No
     always_stays = times.host - times.exposed >= _ALWAYS_OUTLASTED_PART * lead
     place = _place_by_timing(name, times) if has_stayed and always_stays else None
     if place is not None and place != own:
-        hook = times.hooks[place]
-        is_queue = leaves_a_full_queue(name, times, hook)
-        return _Drain(Cause("launch_bound", hook.name) if is_queue else causes.SYNCS, hook, [place])
+        return _Drain(causes.SYNCS, times.hooks[place], [place])
     if name == OPTIMIZER and updates_one_by_one(times, evidence):
         return _Drain(causes.UPDATE, None, [own])
     if name == OPTIMIZER and has_stayed and evidence.step.scaler_syncs:
@@ -155,8 +137,8 @@ class HostSync(Rule):
         place = job.place([main.phase], name)
         places = list(dict.fromkeys(map(_place, drains)))
         sentences = [
-            f"The host {'seems to wait' if main.is_inferred else 'waits'} for the GPU in "
-            f"{listed(places)}, and so loses a head start of up to {duration(lost)}.",
+            f"The host waits for the GPU in {listed(places)}, and so loses a head start of up to "
+            f"{duration(lost)}.",
             f"The GPU then stands idle for {duration(replay.idle)} of host work that it could "
             f"hide, mostly {launching}{most.name}.",
             *filter(None, [place.sentence("the host's time there", 1).lstrip()]),

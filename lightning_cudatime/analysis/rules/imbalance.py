@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from math import sqrt
-from statistics import NormalDist
 from typing import TYPE_CHECKING, NamedTuple
 
 from lightning_cudatime.analysis import advice, causes
@@ -14,7 +13,7 @@ from lightning_cudatime.analysis.ranks import Rank
 from lightning_cudatime.analysis.rule import LEAST_WAIT, WAIT_SHARE, Explanation, Rule
 from lightning_cudatime.analysis.rules.straggler import SlowRank
 from lightning_cudatime.analysis.segments import cut
-from lightning_cudatime.model.phases import WAITS, WORK, logged_name
+from lightning_cudatime.model.phases import WAITS, logged_name
 from lightning_cudatime.model.schema import Finding
 from lightning_cudatime.words import duration
 
@@ -46,7 +45,6 @@ class Turns(NamedTuple):
     rank: Rank  # One whose work varies as most ranks' does
     phase: str
     cause: Cause
-    masked: float  # How much more it would be without the straggler
 
 
 def find_turns(ranks: Sequence[Rank], waits: float, straggler: SlowRank | None) -> Turns:
@@ -65,8 +63,7 @@ def find_turns(ranks: Sequence[Rank], waits: float, straggler: SlowRank | None) 
     phase = max(variances, key=variances.__getitem__)
     head_start = _head_start(typical, phase, straggler) if straggler else 0.0
     seconds = max(min(waits - unavoidable, possible - head_start, seen - head_start), 0.0)
-    masked = min(max(min(_wait_by_chance(typical, len(ranks)), seen) - seconds, 0.0), head_start)
-    return Turns(seconds, typical, phase, _cause_in(typical, phase), masked)
+    return Turns(seconds, typical, phase, _cause_in(typical, phase))
 
 
 def is_behind(job: Job, cause: Cause, cost: float) -> bool:
@@ -75,28 +72,7 @@ def is_behind(job: Job, cause: Cause, cost: float) -> bool:
         return False
     if cause == causes.INPUT and job.input.workers:  # More of them is the cure.
         return False
-    return job.turns.seconds + job.turns.masked >= _TURNS_PART * cost
-
-
-def _wait_by_chance(rank: Rank, count: int) -> float:
-    """For the last of so many like it, if their work varies normally (Blom's approximation).
-
-    A wait is the difference of two ranks' work, so its variance is twice that which they do not
-    have in common.
-    """
-    variance = min(_recurring_variance(rank, WORK), _recurring_variance(rank, WAITS) / 2)
-    return sqrt(variance) * NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
-
-
-def _recurring_variance(rank: Rank, names: Collection[str]) -> float:
-    """Without each phase's longest: DDP regroups its gradients in one forward, and waits in it."""
-    total = 0.0
-    for name, variance in rank.variances(names).items():
-        times = rank.phases[name]
-        others = max(times.frequency * rank.window.iterations - 1, 1)
-        of_longest = times.frequency * (times.max - times.device / times.frequency) ** 2 / others
-        total += max(variance - of_longest, 0.0)
-    return total
+    return job.turns.seconds >= _TURNS_PART * cost
 
 
 def _head_start(rank: Rank, phase: str, straggler: SlowRank) -> float:
@@ -132,7 +108,7 @@ class Imbalance(Rule):
     def explain(self, job: Job, cause: Cause, cost: float, iter_time_after: float) -> Explanation:
         if cause == causes.CROWDING or not job.turns:
             return _explain_crowding(job.slowest, cost)
-        rank, seconds = job.turns.rank, job.turns.seconds + job.turns.masked
+        rank, seconds = job.turns.rank, job.turns.seconds
         times, phase = rank.phases[job.turns.phase], logged_name(job.turns.phase)
         what = f"{cause.subject} in {phase}" if cause.subject else phase
         # If it had been running, the others would not have waited.

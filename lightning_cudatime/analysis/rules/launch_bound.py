@@ -1,4 +1,4 @@
-"""The GPU idles inside the step, or an optimizer or a hook launches a kernel for each parameter."""
+"""The GPU idles inside the step, or an optimizer launches a kernel for each parameter."""
 
 from __future__ import annotations
 
@@ -7,27 +7,20 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from lightning_cudatime.analysis import advice, causes, leads
-from lightning_cudatime.analysis.causes import Cause, Segment
+from lightning_cudatime.analysis.causes import Cause
 from lightning_cudatime.analysis.gpu_time import USUAL_GAPS, Evidence, GpuTime
 from lightning_cudatime.analysis.leads import FULL_QUEUE, LEAST_LEAD, own_time
 from lightning_cudatime.analysis.rule import LARGE_SHARE, LEAST_SHARE, Explanation, Rule, as_part_of
 from lightning_cudatime.analysis.traces import phrases
 from lightning_cudatime.model import phases
 from lightning_cudatime.model.phases import BACKWARD, COMPUTE, FORWARD, OPTIMIZER
-from lightning_cudatime.model.schema import Finding, Hook, PhaseTimes, Summary
+from lightning_cudatime.model.schema import Finding, PhaseTimes, Summary
 from lightning_cudatime.words import duration
 
 if TYPE_CHECKING:
     from lightning_cudatime.analysis.job import Job
     from lightning_cudatime.analysis.traces.traced import Traced
 
-# Seconds. A full queue of kernels that each update one parameter, and so take up to 5 us.
-_LONGEST_FULL_QUEUE = 5e-3
-# A hook that launches any kernels takes the host this long.
-_LEAST_LAUNCHING = 1e-4
-# The smallest kernels take about a quarter of their launch. A hook that keeps the GPU busy for more
-# of its time than this has larger ones, and waits for them.
-_MOST_BUSY_IN_LAUNCHES = 0.6
 # The optimizer is blamed only if this part of its phase is its own, and not hooks'.
 _OPTIMIZERS_OWN_PART = 0.5
 # The message blames gaps between kernels, and not Python, if they are this part of the idle time.
@@ -45,11 +38,6 @@ _FOR_GAPS = (
     "So either its kernels are too small to fill it, which larger batches or torch.compile would "
     "cure, or the step copies memory, as in offloading, or waits for a copy on another stream."
 )
-_FOR_HOOK = (
-    "If it launches one for each parameter, as an EMA does, those fill the launch queue: work on "
-    "all tensors at once with a foreach operation, such as torch._foreach_lerp_. If it reads from "
-    "the GPU instead, and goes on on the host, do that less often or on a background thread."
-)
 
 
 def updates_one_by_one(optimizer: PhaseTimes, evidence: Evidence) -> bool:
@@ -65,28 +53,6 @@ def updates_one_by_one(optimizer: PhaseTimes, evidence: Evidence) -> bool:
     )
 
 
-def leaves_a_full_queue(phase: str, times: PhaseTimes, hook: Hook) -> bool:
-    """Whether about a queue of small kernels is left, which nothing else could have launched."""
-    launchers = [it for it in times.hooks if it.is_users_code and it.mean >= _LEAST_LAUNCHING]
-    is_a_queue = LEAST_LEAD <= times.lead <= min(times.device, _LONGEST_FULL_QUEUE)
-    return phase in phases.HOST_ONLY and launchers == [hook] and is_a_queue
-
-
-def hook_that_launches(segments: Sequence[Segment], evidence: Evidence) -> Segment | None:
-    """Kernels that run while the host is never ahead are smaller than their launches."""
-    hooks = (it for it in segments if it.hook and it.hook.is_users_code)
-    hook, gpu = max(hooks, key=lambda it: it.idle, default=None), evidence.gpu
-    if not (hook and gpu):
-        return None
-    least = max(2 * gpu.noise, FULL_QUEUE)  # A few readings can be off by more than their noise.
-    return hook if least < gpu.in_hooks < _MOST_BUSY_IN_LAUNCHES * hook.idle else None
-
-
-def idles_in_step(job: Job) -> bool:
-    gpu = job.replay.evidence.gpu
-    return gpu is not None and gpu.idle_in_step > LEAST_SHARE * job.iter_time
-
-
 def why_unmeasured(job: Job) -> str:
     """Why the kernels' time is not known."""
     if reason := job.typical.row.stages[job.stage].gpu_busy_reason:
@@ -100,20 +66,12 @@ def why_unmeasured(job: Job) -> str:
 
 class LaunchBound(Rule):
     def explain(self, job: Job, cause: Cause, cost: float, iter_time_after: float) -> Explanation:
-        main = max(job.replay.of(cause), key=lambda it: it.host)
-        phase = phases.logged_name(main.phase)
-        host = main.hook.mean if main.hook else own_time(job.typical.phases[main.phase])
+        host = own_time(job.typical.phases[OPTIMIZER])
         evidence = _of_step(job) | {"name": cause.subject, "host_time": host}
-        if cause != causes.UPDATE:
-            text = (
-                f"{cause.subject} holds the host for {duration(host)} in {phase}, and gives the "
-                f"GPU kernels for only a part of that time."
-                f"{job.place([main.phase], str(cause.subject)).sentence('it', 1)} {_FOR_HOOK}"
-            )
-            return Explanation(phase, text, evidence)
         text = f"The optimizer holds the host for {duration(host)}, until the GPU has caught up. "
+        text += _for_update(job)
         # Fewer kernels also take the GPU less time, by an amount that is not known.
-        return Explanation(phase, text + _for_update(job), evidence, outlook="Then expect at most")
+        return Explanation(OPTIMIZER, text, evidence, outlook="Then expect at most")
 
     def in_traces(self, traced: Traced) -> Iterator[Finding]:
         trace = traced.trace
@@ -159,7 +117,8 @@ def in_what_is_left(
 
     `found` has the kind and the cost of each cause that is in `fixed`.
     """
-    if not ((gpu := job.replay.evidence.gpu) and idles_in_step(job)):
+    gpu = job.replay.evidence.gpu
+    if not gpu or gpu.idle_in_step <= LEAST_SHARE * job.iter_time:
         if (seconds := _unmeasured_launches(job)) and seconds >= LARGE_SHARE * job.iter_time:
             yield job.finding(_KIND, _explain_unmeasured(job, seconds), 0.0)
         return
@@ -171,8 +130,6 @@ def in_what_is_left(
             return
         finding = as_part_of(found[0][0], finding)
     floor = f"The kernels' own {duration(gpu.work)} is the floor for an iteration"
-    if (alone := job.period([causes.LAUNCHES])) - gpu.work >= LEAST_SHARE * alone:
-        floor += f", and {duration(alone)} while its other costs remain"
     yield replace(finding, predicted_iter_time=gpu.work, message=f"{finding.message} {floor}.")
 
 

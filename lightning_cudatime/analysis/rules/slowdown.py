@@ -18,7 +18,7 @@ from lightning_cudatime.model.stacks import FIRST, USUAL, WORKERS
 from lightning_cudatime.words import duration
 
 # These make a step slower too, and have the better cure.
-_CAUSES = ("contention", "throttled", "recompilation", "straggler", "launch_bound", "host_sync")
+_CAUSES = ("contention", "recompilation", "straggler", "launch_bound", "host_sync")
 _STALLS_PART = 0.5  # With this part of the cost, it is stalls that have begun to come.
 _ALIKE_PART = 0.7  # If the phase has less of the growth, all phases have grown.
 

@@ -10,15 +10,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from lightning_cudatime.analysis import advice
 from lightning_cudatime.analysis.causes import Cause
-from lightning_cudatime.analysis.gpu_time import gpu_time
 from lightning_cudatime.analysis.places import beyond, place_in
-from lightning_cudatime.analysis.ranks import USUAL_QUANTILE, Rank, usual_rank
+from lightning_cudatime.analysis.ranks import Rank, usual_rank
 from lightning_cudatime.analysis.roles import FOREIGN
 from lightning_cudatime.analysis.rule import LEAST_WAIT, WAIT_SHARE, Explanation, Rule, as_part_of
-from lightning_cudatime.analysis.rules import throttled
 from lightning_cudatime.analysis.traces.traced import Traced
 from lightning_cudatime.model import phases
-from lightning_cudatime.model.phases import STEP, logged_name
+from lightning_cudatime.model.phases import logged_name
 from lightning_cudatime.model.schema import Finding, Hook
 from lightning_cudatime.model.stacks import WORKERS
 from lightning_cudatime.model.traces import Trace
@@ -31,7 +29,7 @@ if TYPE_CHECKING:
 MOST_REPLAYED = 4
 # The others must have waited for this part of a rank's excess, or their rows are of another time.
 _WAITED_PART = 0.5
-# A hook, a throttled card or a lack of cores is taken for the reason if it is this part of it.
+# A hook or a lack of cores is taken for the reason if it is this part of it.
 _REASONS_PART = 0.5
 
 _CURES = {
@@ -49,7 +47,6 @@ class SlowRank(NamedTuple):
     rank: Rank
     excess: float
     phase: str  # The one in which it differs most
-    idles: bool = False  # Its phases are as long as its peers', but its GPU stands idle in them.
 
     @property
     def cause(self) -> Cause:
@@ -73,10 +70,7 @@ def find_stragglers(job: Job) -> list[SlowRank]:
         for names in ([phases.BACKWARD], [phases.OPTIMIZER, phases.AFTER_STEP]) if trains else ():
             found += _slower_in(names, job, waited_for=True)
     worst = {it.rank: it for it in sorted(found, key=lambda it: it.excess)}
-    found = sorted(worst.values(), key=lambda it: -it.excess)[: len(job.ranks) - 1]
-    if trains and not sees_all_waits and job.is_in_step:
-        found = [_in_every_pass(job, it) for it in found] or _idlers(job)
-    return sorted(found, key=lambda it: -it.excess)
+    return sorted(worst.values(), key=lambda it: -it.excess)[: len(job.ranks) - 1]
 
 
 def _slower_in(names: Collection[str], job: Job, *, waited_for: bool) -> list[SlowRank]:
@@ -87,54 +81,22 @@ def _slower_in(names: Collection[str], job: Job, *, waited_for: bool) -> list[Sl
     for rank in job.ranks:
         excess = rank.time_in(names) - usual_time
         least = max(WAIT_SHARE * rank.total, LEAST_WAIT, noise)
-        # NCCL's broadcast is no barrier: a rank early in its ring goes on, to wait out of sight.
-        unseen = 0.0 if job.summary.sees_all_waits else usual.total - (rank.total - excess)
-        most = max(waits, unseen) / _WAITED_PART if waited_for else inf
+        most = waits / _WAITED_PART if waited_for else inf
         if least + rank.starved_beside(usual) < excess <= most:
             _, phase = max((rank.time_in([name]) - usual.time_in([name]), name) for name in names)
             found.append(SlowRank(rank, excess, phase))
     return found
 
 
-def _in_every_pass(job: Job, slow: SlowRank) -> SlowRank:
-    """A throttled card is slow in forward too, although only its backward can be compared."""
-    throttle = job.throttles.get(slow.rank)
-    if not (throttle and throttle.has_peers and slow.phase in STEP):
-        return slow
-    seconds = slow.rank.time_in([slow.phase])
-    scale = slow.rank.time_in(STEP) / seconds
-    more = min(throttle.loss * seconds, slow.excess) * (scale - 1)
-    return slow._replace(excess=slow.excess + more)
-
-
-def _idlers(job: Job) -> list[SlowRank]:
-    """A GPU that waits for a peer is busy in NCCL, and one that waits for its own host is idle."""
-    times = {rank: gpu for rank in job.ranks if (gpu := gpu_time(rank, job.summary))}
-    if len(times) < job.summary.world_size:
-        return []
-    ascending = sorted(times.values(), key=lambda gpu: gpu.idle_in_step)
-    usual, found = ascending[int((len(times) - 1) * USUAL_QUANTILE)], []
-    for rank, gpu in times.items():
-        excess = gpu.idle_in_step - usual.idle_in_step
-        least = max(WAIT_SHARE * rank.total, LEAST_WAIT) + gpu.noise + usual.noise
-        if excess > least and gpu.starved:
-            phase = max(gpu.starved, key=gpu.starved.__getitem__)
-            found.append(SlowRank(rank, excess, phase, idles=True))
-    return found
-
-
 class Straggler(Rule):
     def in_iterations(self, job: Job) -> Iterator[Finding]:
         """The others wait for the slowest alone, so it bears the whole cost."""
-        together = job.period(job.straggling)
-        cost, jointly = job.iter_time - together, ("with every slow rank mended", together)
+        cost = job.iter_time - job.period(job.straggling)
         for place, slow in enumerate(job.stragglers[:MOST_REPLAYED]):
-            predicted = job.period([slow.cause])
-            finding = job.finding(self.kind, _explain(job, slow), cost, predicted, jointly=jointly)
+            # Where waits are hidden, only a part of the rank's excess may have been seen.
+            predicted = job.period([slow.cause]) if job.summary.sees_all_waits else None
+            finding = job.finding(self.kind, _explain(job, slow), cost, predicted)
             yield as_part_of(self.kind, finding) if place else finding
-            if not place and (throttle := _throttle_behind(job, slow)) and throttle.has_peers:
-                card = throttled.explain_card(job, slow.rank)
-                yield as_part_of(self.kind, job.finding("throttled", card, 0.0, predicted))
         traced = job.traced_waits()
         if traced and traced.has_straggler and not job.stragglers:
             excess = job.untraced(traced, traced.lateness)
@@ -179,28 +141,19 @@ def _explain(job: Job, slow: SlowRank) -> Explanation:
         text += f"keeps the others waiting {duration(slow.excess)} an iteration"
     else:
         text += f"is slow too, by {duration(slow.excess)} an iteration"
-    if slow.idles:
-        text += f": its GPU stands idle in the step, most likely in {phase}, and theirs do not."
-        cure = "Look for Python work that only this rank does, and check its host's load."
-    else:
-        text += (
-            f": its {phase} is {duration(seconds)}, the faster ranks' {duration(usual_seconds)}."
-        )
-        cure = _CURES.get(slow.phase, _USUAL_CURE)
-    if hook := None if slow.idles else _hook_behind(slow, usual):
+    text += f": its {phase} is {duration(seconds)}, the faster ranks' {duration(usual_seconds)}."
+    cure = _CURES.get(slow.phase, _USUAL_CURE)
+    if hook := _hook_behind(slow, usual):
         text += f" Its host spends {duration(hook.mean)} in {hook.name}."
         cure = advice.for_hook(job.summary, hook.kind, row, hook.mean * slow.rank.window.iterations)
     name = hook.name if hook else None
     if slow.phase == phases.DATA and job.input.workers:
         text += place_in(row.profile(job.stage, WORKERS)).sentence("its loading", 1)
-    elif hook or not job.on_gpu or slow.idles or slow.phase in phases.HOST_ONLY:
+    elif hook or not job.on_gpu or slow.phase in phases.HOST_ONLY:
         more = beyond(*(job.place([slow.phase], name, it) for it in (slow.rank, usual)))
         text += more.sentence("the difference", 1)
         if more and more.sites[0].role == FOREIGN and not hook:
             cure = "Make that cheaper, or share it out among the ranks."
-    if throttle := _throttle_behind(job, slow):
-        text += f" Its card {throttled.describe(throttle)}"
-        cure = throttle.cure
     if slow.rank is job.slowest and len(job.stragglers) > 1:
         text += f" In all, {len(job.stragglers):,} ranks are slow."
     evidence = {
@@ -210,19 +163,9 @@ def _explain(job: Job, slow: SlowRank) -> Explanation:
         "excess": slow.excess,
         "time": seconds,
         "usual_time": usual_seconds,
-        "is_throttled": throttle is not None,
+        "is_throttled": slow.rank in job.throttles,
     }
-    return Explanation(phase, f"{text} {cure}", evidence, row.rank)
-
-
-def _throttle_behind(job: Job, slow: SlowRank) -> throttled.Throttle | None:
-    """Only if it can account for the delay. A card that waits for its loader may be slow too."""
-    throttle = job.throttles.get(slow.rank)
-    own, usual = slow.rank.window.gpu, usual_rank(job.ranks, [slow.phase]).window.gpu
-    if not (throttle and slow.phase in STEP and own and own.clock and usual and usual.clock):
-        return None
-    lost = (1 - own.clock / usual.clock) * slow.rank.time_in(STEP)
-    return throttle if lost >= _REASONS_PART * slow.excess else None
+    return Explanation(phase, f"{text} {cure}", evidence, row.rank, "Then expect at best")
 
 
 def _hook_behind(slow: SlowRank, usual: Rank) -> Hook | None:

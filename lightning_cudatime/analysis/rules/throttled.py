@@ -1,16 +1,15 @@
-"""A card runs below the clock that it should have."""
+"""A card runs below the clock that it should have. What that costs is not known."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from lightning_cudatime.analysis.causes import Cause
 from lightning_cudatime.analysis.ranks import USUAL_QUANTILE, Rank
 from lightning_cudatime.analysis.rule import Explanation, Rule
 from lightning_cudatime.model.phases import COMPUTE
-from lightning_cudatime.model.schema import THROTTLES, GpuUse
+from lightning_cudatime.model.schema import THROTTLES, Finding, GpuUse
 from lightning_cudatime.words import counted
 
 if TYPE_CHECKING:
@@ -55,12 +54,8 @@ class Throttle(NamedTuple):
 
     @property
     def loss(self) -> float:
-        """The part of its kernels' time that it costs, if they all scale with the clock."""
+        """The part of its clock's cycles that it goes without."""
         return self.share * max(1 - self.clock / self.usual_clock, 0.0)
-
-    @property
-    def cure(self) -> str:
-        return _WORDS[self.reason][1]
 
 
 def find_throttles(ranks: Sequence[Rank]) -> dict[Rank, Throttle]:
@@ -101,19 +96,23 @@ def _is_capped(use: GpuUse) -> bool:
 
 
 class Throttled(Rule):
-    def explain(self, job: Job, cause: Cause, cost: float, iter_time_after: float) -> Explanation:
-        return explain_card(job, job.typical)
-
-    def predict(self, job: Job, cure: Cause, cost: float) -> float:
-        """A floor, since a host that waits for the card gains too."""
-        return min(job.period([cure]), job.iter_time - cost)
+    def in_iterations(self, job: Job) -> Iterator[Finding]:
+        if job.throttles:
+            slowest = max(job.throttles, key=lambda rank: job.throttles[rank].loss)
+            yield job.finding(self.kind, _explain(job, slowest), 0.0)
 
 
-def explain_card(job: Job, rank: Rank) -> Explanation:
+def _explain(job: Job, rank: Rank) -> Explanation:
     throttle, row = job.throttles[rank], rank.row
     has_ranks = job.summary.world_size > 1
-    text = f"The card{f' of rank {row.rank} ({row.host}, {row.device})' * has_ranks} "
-    text += describe(throttle)
+    state, cure = _WORDS[throttle.reason]
+    whose = f" of rank {row.rank} ({row.host}, {row.device})" if has_ranks else ""
+    when = f" for {throttle.share:.0%} of the time" if throttle.share < 0.995 else ""
+    usual = "its peers run at" if throttle.has_peers else "its highest clock is"
+    text = (
+        f"The card{whose} {state}{when}: it runs at {throttle.clock:,.0f} MHz, and {usual} "
+        f"{throttle.usual_clock:,.0f} MHz."
+    )
     if len(job.throttles) > 1:
         text += f" In all, {counted(len(job.throttles), 'card')} are throttled."
     evidence = {
@@ -124,15 +123,4 @@ def explain_card(job: Job, rank: Rank) -> Explanation:
         "cards": len(job.throttles),
     }
     blamed = row.rank if has_ranks and len(job.throttles) < len(job.ranks) else None
-    outlook = "At that clock, expect no less than"
-    return Explanation(COMPUTE, f"{text} {throttle.cure}", evidence, blamed, outlook)
-
-
-def describe(throttle: Throttle) -> str:
-    """A sentence without its subject."""
-    when = f" for {throttle.share:.0%} of the time" * (throttle.share < 0.995)
-    usual = "its peers run at" if throttle.has_peers else "its highest clock is"
-    return (
-        f"{_WORDS[throttle.reason][0]}{when}: it runs at {throttle.clock:,.0f} MHz, and {usual} "
-        f"{throttle.usual_clock:,.0f} MHz."
-    )
+    return Explanation(COMPUTE, f"{text} {cure}", evidence, blamed)

@@ -428,7 +428,7 @@ def test_command_asks_a_running_job(real_monitor, monkeypatch):
     result = json.loads(answer.result().stdout)
     assert [step["number"] for step in result["steps"]] == steps_of(summary)
     assert len(result["steps"]) == 2
-    assert not Path("run/trace-requests").exists()
+    assert not any(Path("run/trace-requests").iterdir())
 
 
 def test_two_commands_at_once_are_both_answered(real_monitor):
@@ -443,7 +443,37 @@ def test_two_commands_at_once_are_both_answered(real_monitor):
     with ThreadPoolExecutor() as pool:
         answers = [pool.submit(ask, steps) for steps in "24"]
         traced(None, Wide(), Stream(None), callbacks=[hooks(on_train_batch_end=stop_once_answered)])
-    assert [len(json.loads(answer.result().stdout)["steps"]) for answer in answers] == [2, 4]
+    results = [answer.result() for answer in answers]
+    assert [it.returncode for it in results] == [0, 0], [it.stderr for it in results]
+    assert [len(json.loads(it.stdout)["steps"]) for it in results] == [2, 4]
+
+
+def test_request_is_left_while_the_job_takes_another(monkeypatch):
+    command, job = RunFolder("run"), RunFolder("run")
+    first, taken = leave_request(command, "id", 2, None), []
+    write = command._files.pipe_file
+
+    def take_and_write(*arguments):
+        taken.append(take_request(job, "id", 1))
+        write(*arguments)
+
+    monkeypatch.setattr(command._files, "pipe_file", take_and_write)
+    second = leave_request(command, "id", 4, None)
+    assert [*taken, take_request(job, "id", 1)] == [first, second]
+
+
+def test_request_is_withdrawn_while_the_job_reads_it(monkeypatch):
+    job = RunFolder("run")
+    leave_request(job, "id", 2, None)
+    read = job._files.cat_file
+
+    def read_and_withdraw(path, **options):
+        data = read(path, **options)
+        Path(path).unlink()
+        return data
+
+    monkeypatch.setattr(job._files, "cat_file", read_and_withdraw)
+    assert take_request(job, "id", 1) is None
 
 
 def test_request_is_seen_where_a_missing_name_is_cached(monkeypatch):
@@ -486,7 +516,7 @@ def test_command_tells_of_a_job_that_has_ended_or_was_killed(cpu, monkeypatch):
     result = command("profile", "killed")
     assert result.status == 2
     assert "It may have been killed" in result.err
-    assert not Path("killed/trace-requests").exists()
+    assert not any(Path("killed/trace-requests").iterdir())
 
 
 def copy_of(folder, name):

@@ -7,7 +7,7 @@ from secrets import token_hex
 from typing import Final
 
 SUMMARY: Final = "summary.json"
-REQUESTS: Final = "trace-requests"  # A subfolder, which is there only while one waits
+REQUESTS: Final = "trace-requests"  # A subfolder. It stays, as a command may be writing to it.
 
 _STACKS, _TRACE, _HANG = _ENDINGS = ".speedscope.json", ".pt.trace.json.gz", ".hang.json"
 _RANK_FILE = re.compile(r"(?P<id>\d[\w.-]+)\.rank-(?P<rank>\d{1,9})\.jsonl\.gz", re.ASCII)

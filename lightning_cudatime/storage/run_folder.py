@@ -86,14 +86,12 @@ class RunFolder:
         return []
 
     def take(self, name: str, most_bytes: int) -> bytes | None:
-        """Reads that file and removes it, if there is one. A subfolder goes with its last file."""
-        if not self.has(name):
+        """Reads that file and removes it, unless another process is first."""
+        try:
+            data: bytes = self._files.cat_file(self._path(name), end=most_bytes)
+            self._files.rm_file(self._path(name))
+        except FileNotFoundError:
             return None
-        data: bytes = self._files.cat_file(self._path(name), end=most_bytes)
-        self._files.rm_file(self._path(name))
-        if self._is_mounted and dirname(name):
-            with suppress(OSError):
-                Path(self._path(name)).parent.rmdir()
         return data
 
     def _refresh(self) -> None:

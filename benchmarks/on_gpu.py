@@ -124,6 +124,8 @@ def run_all(all_parts: Iterable[Part], deadline: float, write: Write, **options:
 def _run(arguments: Sequence[str | Path], seconds: float, write: Write, options: dict) -> Outcome:
     start, last_lines = time.monotonic(), deque[str](maxlen=LINES_TO_REPEAT)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "errors": "replace"}
+    # A job in a shell's background ignores SIGINT, and the part would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     process = subprocess.Popen(
         [sys.executable, *arguments], start_new_session=True, **pipes, **options
     )

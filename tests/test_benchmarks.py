@@ -1,6 +1,7 @@
 """The benchmarks run, and can give a wrong mark. What they measure is no matter for a test."""
 
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -85,7 +86,9 @@ def test_gpu_harness_ends_with_the_last_lines_of_what_failed():
     assert ("early" in ending, "a figure" in ending) == (False, False)
 
 
-def test_gpu_harness_interrupts_a_part_so_that_it_prints_its_failures():
+def test_gpu_harness_interrupts_a_part_so_that_it_prints_its_failures(request):
+    earlier = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a shell's background
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
     slow = "import time\ntry: time.sleep(600)\nfinally: print('the failures so far')"
     written = []
     on_gpu.run_all([on_gpu.Part("slow", 3, ["-c", slow])], time.monotonic() + 200, written.append)

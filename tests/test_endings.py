@@ -118,7 +118,8 @@ def loop(name, event):
     if name == "own handler":
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
     if name == "native handler":
-        faulthandler.register(signal.SIGTERM)
+        # CPython can crash on the stack of any other thread that is running.
+        faulthandler.register(signal.SIGTERM, all_threads=False)
     with LoopTimer(torch.nn.Linear(2, 2), dirpath=name, print_summary=False) as timer:
         for batch in timer.wrap(range(9)):
             with timer.phase("forward"):

@@ -135,13 +135,12 @@ def other_ranks() -> Iterator[Case]:
     job, fixed = delayed(RANKS, uneven), delayed(RANKS, even)
     yield Case("turns in forward", job, "imbalance", phase="forward_time", fixed=fixed)
 
+    # These hide the ranks' waits, so a straggler has no prediction to score.
     synced = replace(RANKS, logs_synced=True)
-    for place in ("loader", "backward"):
-        name = f"rank 1's {place}, sync_dist"
-        yield planted(name, Delay(place, 30, 1), "straggler", synced, rank=1, phase=PHASE_OF[place])
-    normed = replace(synced, batch_norm=True)
-    delay, name = Delay("loader", 30, 2), "rank 2's loader, sync_dist, BN"
-    yield planted(name, delay, "straggler", normed, rank=2, phase="data_time")
+    for place, rank, norm in (("loader", 1, False), ("backward", 1, False), ("loader", 2, True)):
+        name = f"rank {rank}'s {place}, sync_dist{', BN' * norm}"
+        job = delayed(replace(synced, batch_norm=norm), Delay(place, 30, rank))
+        yield Case(name, job, "straggler", rank=rank, phase=PHASE_OF[place])
     job = delayed(synced, Delay("forward", 30, 1))
     yield Case("rank 1's forward, sync_dist", job, says="cannot be told")
     timed = replace(RANKS, has_max_time=True)

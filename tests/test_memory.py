@@ -180,9 +180,21 @@ def test_growth_of_workers_names_its_kind(cpu, monkeypatch, is_copied, says):
         return memory.WorkerMemory(48 * MB + gained, 3000 * MB - (gained if is_copied else 0))
 
     monkeypatch.setattr(workers.Workers, "memory", sizes)
-    (finding,) = growths(cpu, lambda _: 300, 10)
+    (finding,) = growths(cpu, lambda _: 300, 15)
     assert (finding.evidence["name"], says in finding.message) == ("workers", True)
     assert ("reaches the machine's limit" in finding.message) != is_copied
+
+
+@pytest.mark.parametrize(("megabytes_a_second", "is_a_leak"), [(22, False), (100, True)])
+def test_heap_of_a_worker_settles_like_that_of_its_rank(
+    cpu, monkeypatch, megabytes_a_second, is_a_leak
+):
+    def sizes(_):
+        gained = round(megabytes_a_second * MB * cpu.now() / 1e9)
+        return memory.WorkerMemory(45 * MB + gained, 298 * MB)
+
+    monkeypatch.setattr(workers.Workers, "memory", sizes)
+    assert len(growths(cpu, lambda _: 300, 6)) == is_a_leak
 
 
 @pytest.mark.parametrize("is_copied", [True, False])

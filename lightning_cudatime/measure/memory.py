@@ -178,15 +178,17 @@ class MemoryGauge:
         lately = max(age for age, _ in points if end - age >= _RESTING_TIME * (end - start))
         if last - min(size for age, size in points if age >= lately) < _RESTING_PART * rise:
             return None
+        to_copy = self._left_to_copy(start, end, last - first) if name == "workers" else None
+        shared = self._shared.points()[-1][1] if name == "workers" and to_copy is None else 0
+        settling = min(_SETTLING_PART * (size_at_first + shared), _MOST_SETTLING)
         is_brief = (end - start) * SECONDS < _SETTLING_SECONDS and name != "allocated"
-        if is_brief and last - size_at_first < min(_SETTLING_PART * size_at_first, _MOST_SETTLING):
+        if is_brief and last - size_at_first < settling:
             return None
         if name == "allocated":
             limit = card_capacity(self._device)
             room = limit - self._peaks[name], limit, False
         else:
             room = host_room()
-        to_copy = self._left_to_copy(start, end, last - first) if name == "workers" else None
         return Growth(name, int(first), int(last), (end - start) * SECONDS, rate, *room, to_copy)
 
     def _left_to_copy(self, start: int, end: int, rise: float) -> int | None:

@@ -53,7 +53,8 @@ def _await_answer(run: SavedRun, folder: RunFolder, order: str, location: str) -
             break  # Rank 0's answer must do, as the others' will not come.
         if has_ended:
             raise CommandError(f"the job ended before it could be traced. {_INSTEAD}")
-        if now - start > _SECONDS_TO_TAKE_IT and folder.has(names.request_file(order)):
+        is_late = now - start > _SECONDS_TO_TAKE_IT
+        if is_late and names.request_file(order) in folder.names_in(names.REQUESTS):
             raise CommandError(
                 f"the job has not taken the request in {_SECONDS_TO_TAKE_IT} s. It may have been "
                 "killed, or run a release that takes none."

@@ -25,7 +25,7 @@ def take_request(folder: RunFolder, run_id: str, world_size: int) -> Request | N
     """Removes one, which tells the command that the job has it. Raises ValueError."""
     files = (name for name in folder.names_in(names.REQUESTS) if name.endswith(".json"))
     name = next(files, None)
-    if not name or (data := folder.take(f"{names.REQUESTS}/{name}", _MOST_BYTES)) is None:
+    if not name or (data := folder.take(name, _MOST_BYTES)) is None:
         return None
     request = documents.convert(documents.parse(data), Request)
     if request.run != run_id:

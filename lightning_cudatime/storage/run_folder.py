@@ -75,14 +75,15 @@ class RunFolder:
             file.seek(0, os.SEEK_END)
             file.write(data)
 
-    def has(self, name: str) -> bool:
-        self._refresh()
-        return bool(self._files.exists(self._path(name)))
-
     def names_in(self, subfolder: str) -> list[str]:
-        self._refresh()
+        """Each begins with the subfolder's name."""
+        self._files.invalidate_cache()
         with suppress(FileNotFoundError, NotADirectoryError):
-            return sorted(map(basename, self._files.ls(self._path(subfolder), detail=False)))
+            if self._is_mounted:
+                # NFS remembers for a minute that a name is missing, unless its folder is reopened.
+                os.scandir(self._root).close()
+            paths = self._files.ls(self._path(subfolder), detail=False)
+            return sorted(f"{subfolder}/{basename(path)}" for path in paths)
         return []
 
     def take(self, name: str, most_bytes: int) -> bytes | None:
@@ -93,13 +94,6 @@ class RunFolder:
         except FileNotFoundError:
             return None
         return data
-
-    def _refresh(self) -> None:
-        """NFS remembers for a minute that a name is missing, unless its folder is opened anew."""
-        self._files.invalidate_cache()
-        if self._is_mounted:
-            with suppress(FileNotFoundError, NotADirectoryError):
-                os.scandir(self._root).close()
 
     def _write_and_rename(self, path: str, data: bytes) -> bool:
         """Says whether the folder can rename, which a mounted bucket may not."""

@@ -270,10 +270,7 @@ def warm_up(job: Job, folder: Path) -> None:
 
 def run(job: Job, folder: Path) -> dict[str, Any]:
     """The summary at the end, and the one in the run folder during the last step."""
-    # The loader has no batch_size, so the timer could not tell samples from features.
-    timer = CudaIterationTimer(
-        dirpath=folder, print_summary=False, batch_size_fn=lambda batch: len(batch["features"])
-    )
+    timer = CudaIterationTimer(dirpath=folder, print_summary=False)
     reader = ReadsLastStep(folder / "summary.json")
     callbacks = [timer, Housekeeping(), reader]
     if job.checkpoint_every:

@@ -113,6 +113,15 @@ def test_batches_that_cannot_be_counted_are_judged_only_at_one_size(cpu, size, s
     assert command("compare", "before", "after", "--fail-above", "10%").status == status
 
 
+@pytest.mark.parametrize(
+    ("dtype", "size", "status"), [(torch.float32, 8, 0), (torch.int64, 8, 3), (torch.int64, 2, 1)]
+)
+def test_larger_batch_from_a_loader_without_a_batch_size_is_no_failure(cpu, dtype, size, status):
+    saved("before", Model(10), DataLoader([torch.ones(2, 4, dtype=dtype)] * 20, None))
+    saved("after", Model(20), DataLoader([torch.ones(size, 4, dtype=dtype)] * 20, None))
+    assert command("compare", "before", "after", "--fail-above", "10%").status == status
+
+
 def test_sizes_that_are_not_known_are_said_to_be_assumed(cpu):
     saved("run", Model(10), [["text"] * 8] * 20)
     assert "This takes the batches to be of one size" in command("compare", "run", "run").words

@@ -124,7 +124,10 @@ def holds_itself():
         ((torch.ones(3, 8), torch.ones(3)), 3),
         ({"x": [torch.ones(3)], "paths": ["a", "b", "c"], "weight": torch.tensor(0.5)}, 3),
         (UserDict(ids=torch.ones(3, 8), labels=torch.ones(3)), 3),
-        (torch.ones(3, 8), None),  # Three samples, or eight with the sequence first
+        (torch.ones(3, 8), 3),
+        ({"x": torch.ones(3, 8, dtype=torch.bfloat16), "y": np.ones((3, 8))}, 3),
+        (torch.ones(3, 8).long(), None),  # Three samples, or eight with the sequence first
+        ((torch.ones(3, 8, 5), torch.ones(3, 8)), None),
         ((torch.ones(35, 8), torch.ones(8)), 8),
         ([torch.ones(3, 8), torch.ones(3, 1)], 3),
         ((torch.ones(3, 5, 5),) * 4, None),

@@ -62,6 +62,8 @@ class SampleCounter:
             return agreeing or self._ways
         if self._witnesses and None not in self._witnesses:
             return []
+        if all(it.ndim == 2 and "float" in str(it.dtype) for it in _arrays(batch)):
+            counts.pop(_second_dimension, None)  # Features. A sequence has ids, or more dimensions.
         # Without a witness the batch must leave no doubt. A pair is taken for inputs and targets.
         if counts.pop(_list_length, 0) > 2 or len(set(counts.values())) > 1:
             return []
@@ -69,13 +71,13 @@ class SampleCounter:
 
 
 def _first_dimension(batch: Any) -> int | None:
-    sizes = {shape[0] for shape in _shapes(batch)}
+    sizes = {array.shape[0] for array in _arrays(batch)}
     return sizes.pop() if len(sizes) == 1 else None
 
 
 def _second_dimension(batch: Any) -> int | None:
     """With the sequence first. Labels and lengths have only the one dimension."""
-    sizes = {shape[:2][-1] for shape in _shapes(batch)}
+    sizes = {array.shape[:2][-1] for array in _arrays(batch)}
     return sizes.pop() if len(sizes) == 1 else None
 
 
@@ -90,15 +92,15 @@ def _are_alike(items: Collection[Any]) -> bool:
     return len(set(traits)) == 1
 
 
-def _shapes(batch: Any) -> list[tuple[int, ...]]:
-    """Of its tensors and arrays that have a dimension. None are given if one cannot be known."""
-    shapes: list[tuple[int, ...]] = []
+def _arrays(batch: Any) -> list[Any]:
+    """Its tensors and arrays that have a dimension. None are given if a shape cannot be known."""
+    arrays = []
     parts = [batch]
     for part in parts:  # It grows as containers are opened.
         if isinstance(part, Tensor):
             if part.is_nested:
                 return []
-            shapes.append(part.shape)
+            arrays.append(part)
         elif isinstance(part, (list, tuple)):
             if len(part) > _MOST_FIELDS:
                 if _SCALARS.issuperset(map(type, part)):
@@ -109,9 +111,9 @@ def _shapes(batch: Any) -> list[tuple[int, ...]]:
         elif isinstance(part, (dict, Mapping)):  # The test for a dict is much the faster.
             parts += part.values()
         elif hasattr(type(part), "__array_interface__"):
-            shapes.append(getattr(part, "shape", ()))
+            arrays.append(part)
         elif is_dataclass(part):
             parts += (getattr(part, field.name) for field in fields(part))
         if len(parts) > _MOST_PARTS:
             return []
-    return [shape for shape in shapes if shape]
+    return [array for array in arrays if getattr(array, "ndim", 0)]

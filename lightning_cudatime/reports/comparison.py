@@ -232,7 +232,7 @@ class Comparison:
 
 def _amount_of_work(summary: Summary, stage: StageSummary) -> object:
     """What is the same in two runs whose iterations do the same work."""
-    return summary.world_size, _batch_sizes(stage), stage.input.window
+    return summary.world_size, _batch_sizes(stage) or stage.input.batch_bytes, stage.input.window
 
 
 def _batch_sizes(stage: StageSummary) -> list[int]:

@@ -180,7 +180,7 @@ def test_growth_of_workers_names_its_kind(cpu, monkeypatch, is_copied, says):
         return memory.WorkerMemory(48 * MB + gained, 3000 * MB - (gained if is_copied else 0))
 
     monkeypatch.setattr(workers.Workers, "memory", sizes)
-    (finding,) = growths(cpu, lambda _: 300, 15)
+    (finding,) = growths(cpu, lambda _: 300, 10 if is_copied else 15)
     assert (finding.evidence["name"], says in finding.message) == ("workers", True)
     assert ("reaches the machine's limit" in finding.message) != is_copied
 

@@ -66,7 +66,8 @@ def test_slow_rank_among_uneven_batches_is_no_slow_network(play):
     findings = {finding.kind: finding for finding in run(14).findings}
     assert (set(findings), findings["straggler"].rank) == ({"imbalance", "straggler"}, 1)
     mended = run(0).findings[0].evidence["iter_time"]
-    assert findings["straggler"].predicted_iter_time <= mended
+    # No rank can beat its own mean: 35 ms, and half the range of the uneven work.
+    assert 0.035 + 0.030 <= findings["straggler"].predicted_iter_time <= mended
 
 
 @pytest.mark.parametrize("size", SIZES)
@@ -81,7 +82,7 @@ def test_prediction_is_a_bound_where_a_slow_rank_masks_uneven_batches(play, size
 
     first, mended = run(60).findings[0], run(0).findings[0].evidence["iter_time"]
     assert (first.kind, first.rank) == ("straggler", 1)
-    assert first.predicted_iter_time <= 1.05 * mended
+    assert 0.95 * (0.035 + 0.015) <= first.predicted_iter_time <= 1.05 * mended
     assert "Then expect at best" in first.message
 
 

@@ -156,7 +156,8 @@ def _of_cause(job: Job, cause: Cause, cost: float, fixed: set[Cause]) -> Finding
 
 
 def _notes(job: Job, findings: list[Finding]) -> Iterator[str]:
-    if (phase := job.phase_in_doubt()) and any(it.kind != "compute_bound" for it in findings):
+    has_a_cause = any(finding.kind != "compute_bound" for finding in findings)
+    if has_a_cause and (phase := job.phase_in_doubt()):
         yield compute_bound.doubt_about(phase)
     if hint := padding.hint(job):
         yield hint

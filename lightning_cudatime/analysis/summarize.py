@@ -55,7 +55,7 @@ def summarize(
 
     stages = {name: _stage(name, it, counted, ranks) for name, it in totals.items()}
     hangs = hangs_of(ranks)
-    is_hung = not all(it.is_over for it in hangs or ())
+    is_hung = not all(hang.is_over for hang in hangs or ())
     remaining = own.progress.seconds_left if own.progress and own.status == "running" else None
     rows_by_rank = {row.rank: row for row in [*rows, *_rows(ranks)]}
     return Summary(
@@ -167,7 +167,8 @@ def _gpu_busy(by_rank: Mapping[int, StageSnapshot]) -> tuple[float | None, str |
     shares = [stage.gpu_busy for stage in by_rank.values() if stage.gpu_busy is not None]
     if shares:
         return fmean(shares), None
-    reason = next((it.gpu_busy_reason for it in by_rank.values()), "no rank has reported it")
+    reasons = (stage.gpu_busy_reason for stage in by_rank.values())
+    reason = next(reasons, "no rank has reported it")
     where = [rank for rank, stage in by_rank.items() if stage.gpu_busy_reason == reason]
     return None, reason if len(where) == len(by_rank) else f"on {rank_list(where)}, {reason}"
 

@@ -62,7 +62,7 @@ class SampleCounter:
             return agreeing or self._ways
         if self._witnesses and None not in self._witnesses:
             return []
-        if all(it.ndim == 2 and "float" in str(it.dtype) for it in _arrays(batch)):
+        if all(array.ndim == 2 and "float" in str(array.dtype) for array in _arrays(batch)):
             counts.pop(_second_dimension, None)  # Features. A sequence has ids, or more dimensions.
         # Without a witness the batch must leave no doubt. A pair is taken for inputs and targets.
         if counts.pop(_list_length, 0) > 2 or len(set(counts.values())) > 1:

@@ -142,7 +142,7 @@ def _unpacked(file: File, stream: IO[bytes]) -> bytes:
         if len(data) == _MOST_BYTES_UNCOUNTED:  # The rest is counted before it is kept.
             reader.seek(MOST_GIB << 30)
             if reader.read(1):
-                raise ValueError(f"unpacked, it is past the limit of {MOST_GIB} GiB; trace less")
+                raise ValueError(f"it unpacks past the limit of {MOST_GIB} GiB; trace fewer steps")
             reader.seek(0)
             data = reader.read()
     except EOFError:

@@ -36,7 +36,7 @@ class OverheadBound(Rule):
         host, device = sum(it.host for it in segments), sum(it.device for it in segments)
         name, cure = _name_and_cure(job, cause, segments)
         hook = main.hook.name if main.hook and cause != causes.LOOP else None
-        place = job.place({it.phase for it in segments}, hook)
+        place = job.place({segment.phase for segment in segments}, hook)
         if main.hook and main.hook.kind == "garbage_collection":
             place = NOWHERE  # Unless it was asked for, it strikes anywhere.
         if job.on_gpu and device > host:

@@ -24,7 +24,7 @@ class Recompilation(Rule):
     def in_run(self, summary: Summary, main_stage: str) -> Iterator[Finding]:
         """Of the rank that has lost most."""
         known = filter(None, (row.setup.compiles for row in summary.ranks))
-        compiles = max(known, key=lambda it: it.recompile_seconds, default=None)
+        compiles = max(known, key=lambda record: record.recompile_seconds, default=None)
         if not (compiles and compiles.function) or compiles.recompiles < _LEAST_RECOMPILES:
             return
         if not (compiles.has_given_up or is_large(summary, compiles.recompile_seconds)):
@@ -54,11 +54,11 @@ class Recompilation(Rule):
     def settle(self, own: Finding, findings: list[Finding]) -> list[Finding]:
         """Each compile is a stall or part of the warm-up too."""
         left, settled = own.cost, []
-        for it in sorted(findings, key=lambda it: it.evidence.get("name") == "warm-up"):
-            if it.cost and _is_a_compile(it):
-                rest, left = max(it.cost - left, 0.0), max(left - it.cost, 0.0)
-                if rest < it.cost / 2:
+        for other in sorted(findings, key=lambda other: other.evidence.get("name") == "warm-up"):
+            if other.cost and _is_a_compile(other):
+                rest, left = max(other.cost - left, 0.0), max(left - other.cost, 0.0)
+                if rest < other.cost / 2:
                     continue
-                it = replace(it, cost=rest, share=it.share * rest / it.cost)
-            settled.append(it)
+                other = replace(other, cost=rest, share=other.share * rest / other.cost)
+            settled.append(other)
         return settled

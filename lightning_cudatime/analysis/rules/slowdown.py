@@ -73,7 +73,7 @@ class Slowdown(Rule):
             )
             return others if same or has_cause else findings
         same += [it for it in others if it.kind == "straggler" and it.rank == own.rank]
-        return [as_part_of(self.kind, it) if it in same else it for it in findings]
+        return [as_part_of(self.kind, other) if other in same else other for other in findings]
 
 
 def _drift(summary: Summary, row: RankRow, stage: str) -> Drift | None:

@@ -149,7 +149,7 @@ class Stalled(Rule):
             return
 
         epochs = stage.loader_start.times
-        own = sum(it.sum for it in costs if it.name == OWN_CALLBACK)
+        own = sum(cost.sum for cost in costs if cost.name == OWN_CALLBACK)
         seconds = summary.run["other"] - sum(it.sum for it in costs if it.kind in _NO_HOOKS)
         batches = stage.iterations / summary.world_size / max(epochs, 1)
         if main_stage == "train" and batches <= _SHORT_EPOCH and is_large(summary, seconds):
@@ -203,7 +203,7 @@ def _place(job: Job, stalls: Stalls) -> Place:
     usual = place_in(row.profile(job.stage, USUAL), phases, worst.name)
     extra = beyond(slow, usual)
     # What the user has added comes first. A longer backward only follows from it.
-    sites = sorted(extra.sites, key=lambda it: it.phase == BACKWARD and it.role == MODEL)
+    sites = sorted(extra.sites, key=lambda site: site.phase == BACKWARD and site.role == MODEL)
     return Place(sites, extra.whole) or extra
 
 

@@ -70,7 +70,7 @@ def find_stragglers(job: Job) -> list[SlowRank]:
         for names in ([phases.BACKWARD], [phases.OPTIMIZER, phases.AFTER_STEP]) if trains else ():
             found += _slower_in(names, job, waited_for=True)
     worst = {it.rank: it for it in sorted(found, key=lambda it: it.excess)}
-    return sorted(worst.values(), key=lambda it: -it.excess)[: len(job.ranks) - 1]
+    return sorted(worst.values(), key=lambda slow: -slow.excess)[: len(job.ranks) - 1]
 
 
 def _slower_in(names: Collection[str], job: Job, *, waited_for: bool) -> list[SlowRank]:

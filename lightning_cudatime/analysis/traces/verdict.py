@@ -73,7 +73,7 @@ def _slowed(row: RankRow, summary: Summary) -> tuple[float, float] | None:
     total = window.usual_iterations or 0
     if min(count, total - count) < _LEAST_ITERATIONS:
         return None
-    usual = sum(it.device for it in window.legs.values())
+    usual = sum(times.device for times in window.legs.values())
     after = (total * usual - count * before) / (total - count)
     noise = summary.stages[row.tracing.order.stage].phases[ITERATION].steady_noise or 0.0
     least = max(LEAST_SHARE * before, LEAST_GAIN, 2 * noise)
